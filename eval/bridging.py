@@ -10,12 +10,12 @@ from statistics import fmean, stdev
 
 from eval import arguments
 from eval.first_token import by_article
-from weaver.config import Settings
 from weaver.engines import connect
 from weaver.engines.probe import Prices, probe
 from weaver.rag.answer import Answer
 from weaver.rag.comparison import Comparison
 from weaver.replay.readers import rows
+from weaver.settings import Settings
 
 
 def predicted(answer: Answer, prices: Prices, steps: int) -> float:

@@ -22,11 +22,11 @@ from eval.workload import topical
 from weaver import Chunk, Weaver
 from weaver.engines.discovery import discover
 from weaver.engines.protocol import Usage
-from weaver.fleet import entries
 from weaver.prompt import PromptBuilder
 from weaver.rag.comparison import UNAFFECTED
 from weaver.replay.readers import rows
 from weaver.replay.trace import Trace
+from weaver.store import entries
 
 Items = list[Chunk]
 

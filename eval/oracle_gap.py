@@ -17,7 +17,6 @@ from pathlib import Path
 from statistics import mean, median
 
 from eval import arguments
-from weaver import config
 from weaver.core.oracle import MOST_PERMUTED
 from weaver.core.policies import POLICIES, Policy
 from weaver.core.request import Request
@@ -26,6 +25,7 @@ from weaver.engines.vllm_server import VllmServer
 from weaver.errors import WeaverError
 from weaver.replay.cache import Histogram, Lane, to_compute
 from weaver.replay.trace import Trace
+from weaver.settings import Settings, load
 
 UNCACHED = "uncached"
 ARMS = (UNCACHED, "sorted", "retrieval", "greedy", "best", "oracle")
@@ -51,7 +51,7 @@ def papers_workload(seed: int, k: int, head: int, tail: int) -> Iterator[Request
             yield Request((None, None), keys, [200] * k, [None] * k, keys, head, tail)
 
 
-def simulate(requests: Sequence[Request], arm: str, settings: config.Settings) -> list[int]:
+def simulate(requests: Sequence[Request], arm: str, settings: Settings) -> list[int]:
     """Return the tokens that each request computes."""
     if arm == UNCACHED:
         return [request.prompt_tokens for request in requests]
@@ -75,7 +75,7 @@ def token_ids(request: Request, order: Sequence[int], number: int) -> list[int]:
 
 
 def measure(
-    engine: VllmServer, requests: Sequence[Request], arms: Sequence[str], settings: config.Settings
+    engine: VllmServer, requests: Sequence[Request], arms: Sequence[str], settings: Settings
 ) -> dict[str, Measured]:
     """Send each request in each arm. Salts keep the arms apart, in the one cache that they share.
 
@@ -136,7 +136,7 @@ def agreement(results: Mapping[str, Measured]) -> str:
 
 def run(args: argparse.Namespace) -> None:
     names = ("cache_tokens", "block_size", "head_tokens", "tail_tokens", "pin")
-    settings = config.load(None, {name: getattr(args, name) for name in names})
+    settings = load(Settings, None, {name: getattr(args, name) for name in names})
     if args.trace:
         trace = Trace(
             args.trace, args.corpus, settings, head=args.head_tokens, tail=args.tail_tokens

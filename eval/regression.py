@@ -42,7 +42,7 @@ def differences(tree: Path, traces: Sequence[Path], folder: Path) -> tuple[list[
         command = [sys.executable, "-P", ROOT / "eval" / "outputs.py", out, *traces]
         variables = {"PYTHONPATH": str(source), "PYTHONHASHSEED": "0"}
         runs.append(subprocess.Popen(command, env=os.environ | variables))
-    if any([run.wait() for run in runs]):
+    if [run.wait() for run in runs] != [0, 0]:
         sys.exit("eval/outputs.py failed")
     names = sorted({*(file.name for out in (before, after) for file in out.iterdir())})
     _, unequal, missing = filecmp.cmpfiles(before, after, names, shallow=False)

@@ -14,12 +14,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from weaver import Chunk, Weaver
-from weaver.config import Settings
 from weaver.core.policies import Policy
 from weaver.core.request import Request
 from weaver.replay.cache import Lane
 from weaver.replay.run import replay
 from weaver.replay.trace import Trace
+from weaver.settings import Settings
 
 SETTINGS = Settings()
 SMALL = Settings(cache_tokens=40_000)

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from eval import arguments
-from weaver import tokens
 from weaver.cli.output import embedding_bar, progress, quiet_models
-from weaver.encoding import read_text
 from weaver.engines import DEFAULT_MODEL
 from weaver.errors import WeaverError
+from weaver.inputs import tokens
 from weaver.rag.index import Index
 from weaver.rag.passages import Passage
+from weaver.support.encoding import read_text
 
 MAX_BYTES = 256 << 20
 Row = dict[str, Any]

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
 
-from weaver.tokens import estimate
+from weaver.inputs.tokens import estimate
 
 ANSWER = ["The capital", " is Paris."]
 DONE = b"data: [DONE]\n\n"

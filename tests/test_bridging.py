@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests.support import chunks, names, passage
 from weaver import Chunk, Weaver, scheduler, weave
-from weaver.config import Settings
 from weaver.prompt import PromptBuilder
+from weaver.settings import Settings
 
 
 @pytest.fixture

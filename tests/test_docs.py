@@ -11,8 +11,8 @@ import typer
 from tests.support import ROOT, VLLM_URL, blocks
 from weaver import Stats
 from weaver.cli import app
-from weaver.config import Settings
 from weaver.doctor import checks
+from weaver.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SERVER = "http://127.0.0.1:8000"

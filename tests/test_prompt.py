@@ -8,8 +8,8 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from tests.support import passage
 from weaver import Chunk, Weaver
 from weaver.engines import DEFAULT_MODEL
+from weaver.inputs.tokens import estimate
 from weaver.prompt import PromptBuilder
-from weaver.tokens import estimate
 
 A, B, C, D = (passage(name).strip() for name in "abcd")
 LAYOUTS = ("history_first", "chunks_first", "append_only")

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from weaver import Weaver
 from weaver.engines import DEFAULT_MODEL
-from weaver.tokens import counter, estimate
+from weaver.inputs.tokens import counter, estimate
 
 SAMPLES = {
     "English": "The council met on Tuesday and agreed to widen the road by the river in May.",

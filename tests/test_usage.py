@@ -5,7 +5,8 @@ from langchain_core.messages import AIMessage
 from openai.types import CompletionUsage
 
 from tests.support import chunks
-from weaver import Weaver, usage
+from weaver import Weaver
+from weaver.formats import usage
 
 ANTHROPIC = {"input_tokens": 10, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 90}
 OPENAI = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 900}}

@@ -2,7 +2,7 @@
 
 from weaver.adapters.decorator import weave
 from weaver.api import Weaver
-from weaver.chunk import Chunk
-from weaver.plan import Plan, Stats
+from weaver.inputs.items import Chunk
+from weaver.planner.plan import Plan, Stats
 
 __all__ = ["Chunk", "Plan", "Stats", "Weaver", "weave"]

@@ -5,16 +5,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from weaver import config as settings_file
-from weaver import tokens
-from weaver.chunk import Reader
 from weaver.core.policies import PolicyName
 from weaver.errors import SettingsError
-from weaver.faults import Faults
-from weaver.fleet import open_store
-from weaver.fleet.keys import SharedKeys
+from weaver.inputs import tokens
+from weaver.inputs.items import Reader
 from weaver.offline import Offline
-from weaver.tracefile import TraceFile
+from weaver.settings import Settings, load
+from weaver.store import open_store
+from weaver.store.keys import SharedKeys
+from weaver.support.faults import Faults
+from weaver.telemetry.trace import TraceFile
 
 if TYPE_CHECKING:
     from weaver.engines.link import Link
@@ -95,10 +95,10 @@ class Weaver(Offline):
         config: str | os.PathLike[str] | None = None,
     ) -> None:
         given = locals()
-        arguments = {name: given.get(name) for name in settings_file.Settings.model_fields}
+        arguments = {name: given.get(name) for name in Settings.model_fields}
         if text is not None and not callable(text):
             raise SettingsError("text: it should be a function from an item to its text")
-        settings = self._given = settings_file.load(config, arguments)
+        settings = self._given = load(Settings, config, arguments)
         if settings.shadow:
             settings = settings.model_copy(update={"policy": "retrieval", "pin": 0})
         if settings.kv_events and not settings.url:

@@ -12,7 +12,7 @@ class SettingsError(WeaverError, ValueError):
     """A setting is unknown or out of range."""
 
 
-class UnreadableError(ValueError):
+class LoggableError(ValueError):
     """A fault whose message holds no text of the user's, and so may be logged."""
 
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 from typing import Any
 
-from weaver import usage
 from weaver.core.changes import Cancelled, Recorded
 from weaver.core.feedback import CLOSE, SILENT
 from weaver.core.request import Request
-from weaver.errors import UnreadableError
-from weaver.faults import logger
+from weaver.errors import LoggableError
+from weaver.formats import usage
 from weaver.hooks import Sent, Whole
-from weaver.plan import Plan, Ticket
+from weaver.planner.plan import Plan, Ticket
 from weaver.state import State
+from weaver.support.faults import logger
 
 
 class Ledger(State):
@@ -34,7 +34,7 @@ class Ledger(State):
             if reported is None and cached_tokens is not None:
                 prompt, reported = usage.read(cached_tokens)
                 if prompt is None and reported is None:
-                    raise UnreadableError(
+                    raise LoggableError(
                         "cached_tokens is not a number of 0 or more, or a reply with its usage"
                     )
         except Exception as error:

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, ItemsView, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
-from weaver.chunk import as_list
 from weaver.core.request import Request
-from weaver.plan import Plan, Ticket
+from weaver.inputs.items import as_list
+from weaver.planner.plan import Plan, Ticket
 from weaver.scheduler import Scheduler, check_count
 
 K = TypeVar("K", bound=Hashable)

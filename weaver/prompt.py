@@ -8,12 +8,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, get_args
 
-from weaver import providers, tokens
-from weaver.chunk import as_list
-from weaver.errors import SettingsError, UnreadableError
+from weaver.errors import LoggableError, SettingsError
+from weaver.formats import providers
+from weaver.formats.providers import Message, text_of
 from weaver.hooks import Whole
-from weaver.plan import Plan
-from weaver.providers import Message, text_of
+from weaver.inputs import tokens
+from weaver.inputs.items import as_list
+from weaver.planner.plan import Plan
 from weaver.scheduler import Scheduler, check_count
 
 __all__ = ["Prompt", "PromptBuilder"]
@@ -206,7 +207,7 @@ class PromptBuilder:
     def _text(self, item: object) -> str:
         text = self._weaver._reader.parts(item)[0]
         if text is None:
-            raise UnreadableError("an item has an id but no text to put in the prompt")
+            raise LoggableError("an item has an id but no text to put in the prompt")
         return text
 
     def _measure(self, text: str) -> int:
@@ -218,7 +219,7 @@ class PromptBuilder:
         for content in contents:
             try:
                 total += _MESSAGE_TOKENS + self._weaver._reader.count(content)
-            except UnreadableError:  # a broken tokenizer is reported when the chunks are planned
+            except LoggableError:  # a broken tokenizer is reported when the chunks are planned
                 total += _MESSAGE_TOKENS + tokens.estimate(content)
         return total
 

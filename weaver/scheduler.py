@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from weaver.chunk import as_list
 from weaver.core.bridge import Bridge, Bridging
 from weaver.core.request import Request, Room
 from weaver.errors import SettingsError
+from weaver.inputs.items import as_list
 from weaver.ledger import Ledger
-from weaver.permission import Allow, permitted
-from weaver.plan import Plan, Ticket
+from weaver.planner.permission import Allow, permitted
+from weaver.planner.plan import Plan, Ticket
 
 T = TypeVar("T")
 

@@ -8,8 +8,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from weaver.chunk import Reader
-from weaver.config import Settings
 from weaver.core.bridge import Bridging
 from weaver.core.changes import Change, Noted, Recorded, Restarted
 from weaver.core.policies import Policy
@@ -17,12 +15,14 @@ from weaver.core.replicas import Replicas
 from weaver.core.request import Erasure
 from weaver.core.tree import Tree
 from weaver.errors import SettingsError
-from weaver.faults import Faults, logger
 from weaver.hooks import Feed, Recorder, Store
-from weaver.locking import ForkSafe
-from weaver.plan import Stats
-from weaver.scopes import salt
-from weaver.tokens import estimate
+from weaver.inputs.items import Reader
+from weaver.inputs.scopes import salt
+from weaver.inputs.tokens import estimate
+from weaver.planner.plan import Stats
+from weaver.settings import Settings
+from weaver.support.faults import Faults, logger
+from weaver.support.locking import ForkSafe
 
 _ERASURES = 1024
 """`forget` calls that are remembered, for the plans made before them and recorded after."""

@@ -13,7 +13,7 @@ from tests import standin
 from tests.support import FIXTURES, passage
 from weaver import Weaver
 from weaver.adapters.haystack import WeaverRanker
-from weaver.config import Settings
+from weaver.settings import Settings
 
 ALLOWED = ["weaver.adapters.haystack", "textwrap", "pprint"]
 

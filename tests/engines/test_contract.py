@@ -10,7 +10,7 @@ from tests import standin
 from tests.support import LIKELIHOOD, LLAMACPP_URL, VLLM_URL, needs_llamacpp, needs_vllm, passage
 from weaver.engines import DEFAULT_MODEL, connect
 from weaver.engines.protocol import EngineError, Usage
-from weaver.providers import PROVIDERS
+from weaver.formats.providers import PROVIDERS
 from weaver.rag.answer import Answerer
 from weaver.rag.preload import Preloaded, warm
 

@@ -16,8 +16,8 @@ from tests.support import chunks, passage
 from weaver import Chunk, Weaver
 from weaver.engines import connect, hosted, http
 from weaver.engines.protocol import EngineError
+from weaver.formats.providers import PROVIDERS
 from weaver.prompt import PromptBuilder
-from weaver.providers import PROVIDERS
 from weaver.rag.answer import Answerer
 
 MARKER = {"cache_control": {"type": "ephemeral"}}

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.standin import DONE, event, words
-from weaver.proxy.citations import Citations, Quotes
-from weaver.proxy.replies import Reply
+from weaver.rewrite.citations import Citations, Quotes
+from weaver.rewrite.replies import Reply
 
 LABELS = {"1": "2", "2": "10", "10": "1"}
 DOCUMENT = Quotes("The river runs past the mill [2] and on.")

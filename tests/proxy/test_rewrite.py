@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from tests.proxy.shapes import A, B, C, D, chat, ragflow, tagged, webui
 from tests.support import ROOT, blocks
 from weaver import Weaver
-from weaver.proxy import history
-from weaver.proxy.block import UnclearError
-from weaver.proxy.finders import PRESETS, Tags
-from weaver.proxy.rewrite import Rewriter
+from weaver.rewrite import history
+from weaver.rewrite.chunks import PassThroughError
+from weaver.rewrite.finders import PRESETS, Tags
+from weaver.rewrite.rewriter import Rewriter
 
 
 def proxy(references=False, **settings):
@@ -129,7 +129,7 @@ def test_another_key_tenant_salt_model_or_order_of_tools_shares_nothing(other):
     ids=range(22),
 )
 def test_what_is_not_fully_understood_is_left_alone(body, reason):
-    with pytest.raises(UnclearError, match=f"^{reason}$"):
+    with pytest.raises(PassThroughError, match=f"^{reason}$"):
         proxy()(body)
 
 
@@ -203,7 +203,7 @@ def test_the_documents_are_the_same_or_the_prompt_is_untouched(shape, documents)
     make = "\n=\n".join if shape == "listed" else shape
     try:
         (text,) = texts(proxy(policy="retrieval", pin=1)(chat(make(documents), **fields)))
-    except UnclearError:
+    except PassThroughError:
         return
     movable = documents[:-1] if shape is ragflow else documents
     assert text == make([*movable[1:], movable[0], *documents[len(movable) :]])

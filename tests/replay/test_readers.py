@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import SHARED, needs_shared, passage
 from weaver.errors import WeaverError
+from weaver.inputs.tokens import estimate
 from weaver.replay.trace import Trace
-from weaver.tokens import estimate
 
 ASKED = [("q1", ["a", "b"]), ("q2", ["c", "b", "a"]), ("q3", [])]
 ROWS = [{"id": id_, "chunks": chunks} for id_, chunks in ASKED]

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from weaver.config import Settings
 from weaver.core.policies import Exact, Oracle
 from weaver.core.request import Request
 from weaver.replay import run
 from weaver.replay.cache import Histogram
 from weaver.replay.report import Layout
 from weaver.replay.trace import TraceRequest
+from weaver.settings import Settings
 
 
 def row(keys, session=None, prefix=None, tail=48, time=None):

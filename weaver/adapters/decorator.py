@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast, overload
 
 from weaver.adapters.serve import OnPlan, check_on_plan, for_call, serve
 from weaver.api import Weaver
-from weaver.chunk import check_container
-from weaver.errors import SettingsError, UnreadableError
-from weaver.plan import Plan
+from weaver.errors import LoggableError, SettingsError
+from weaver.inputs.items import check_container
+from weaver.planner.plan import Plan
 
 F = TypeVar("F", bound=Callable[..., Any])
 FromCall = Callable[..., Hashable]
@@ -68,9 +68,7 @@ def weave(
             if result is None:
                 return None
             if type(result) is not list and not _can_rebuild(result):
-                cause = UnreadableError(
-                    f"a {type(result).__name__} cannot be rebuilt; return a list"
-                )
+                cause = LoggableError(f"a {type(result).__name__} cannot be rebuilt; return a list")
                 own._fall_back([], cause)
                 return result
             plan = serve(

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
 from weaver.adapters.serve import OnPlan, check_allow, check_on_plan, for_call, serve
 from weaver.api import Weaver
-from weaver.errors import UnreadableError, require
+from weaver.errors import LoggableError, require
 
 require("langchain_core", "langchain")
 
@@ -92,5 +92,5 @@ class WeaverRetriever(BaseRetriever):
             return self.scope(config)
         configurable: dict[str, Hashable] = config.get("configurable", {})
         if self.scope is not None and self.scope not in configurable:
-            raise UnreadableError(f"the run's config has no configurable {self.scope!r}")
+            raise LoggableError(f"the run's config has no configurable {self.scope!r}")
         return configurable.get(self.scope or "scope")

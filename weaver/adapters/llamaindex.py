@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
 from weaver.adapters.serve import OnPlan, check_allow, check_on_plan, for_call, serve
 from weaver.api import Weaver
-from weaver.errors import UnreadableError, require
+from weaver.errors import LoggableError, require
 
 require("llama_index.core", "llamaindex")
 
@@ -44,7 +44,7 @@ class WeaverPostprocessor(BaseNodePostprocessor):
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
         for key in _changing(nodes):
-            cause = UnreadableError(
+            cause = LoggableError(
                 f"the LLM sees the metadata {key!r}, which changes between queries;"
                 " add it to the nodes' excluded_llm_metadata_keys"
             )

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from weaver.api import Weaver
-from weaver.chunk import as_list
-from weaver.errors import SettingsError, UnreadableError
-from weaver.permission import Allow
-from weaver.plan import Plan
+from weaver.errors import LoggableError, SettingsError
+from weaver.inputs.items import as_list
+from weaver.planner.permission import Allow
+from weaver.planner.plan import Plan
 
 T = TypeVar("T")
 OnPlan = Callable[[Plan[Any]], object]
@@ -27,9 +27,9 @@ def serve(
         context = scope(), prefix()
     except Exception as error:
         # With its scope unknown, a request can neither use nor add to any scope's history.
-        cause = UnreadableError(f"finding the scope or prefix raised {type(error).__name__}")
+        cause = LoggableError(f"finding the scope or prefix raised {type(error).__name__}")
         plan = weaver._fall_back(
-            as_list(items), error if isinstance(error, UnreadableError) else cause
+            as_list(items), error if isinstance(error, LoggableError) else cause
         )
     else:
         plan = weaver._plan(items, *context, allow=allow, record=True)

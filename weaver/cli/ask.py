@@ -9,18 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
-from weaver import config as settings
 from weaver.cli import options
 from weaver.cli.output import embedding_bar, quiet_models, say, warn
 from weaver.engines.probe import PRICES, probe
 from weaver.engines.protocol import Engine, EngineError
 from weaver.errors import WeaverError
-from weaver.providers import PROVIDERS
+from weaver.formats.providers import PROVIDERS
 from weaver.rag.answer import Answer, Answerer
 from weaver.rag.index import DEFAULT_EMBEDDER, Index
 from weaver.rag.passages import Folder, Passage
 from weaver.rag.preload import Preloaded, warm
 from weaver.rag.store import default_path
+from weaver.settings import Settings, load
 
 HYBRID_BRIDGE, PACK_TOKENS = 4, 8192
 Find = Callable[[str], list[Passage]]
@@ -75,7 +75,7 @@ def ask(
         flag = "--past-questions" if past_questions else "--pack-tokens"
         raise WeaverError(f"{flag} needs --mode hybrid")
     given: dict[str, Any] = {"policy": policy, "pin": pin, "bridge": bridge}
-    chosen = settings.load(config, given)
+    chosen = load(Settings, config, given)
     given = _for_mode(mode, given, chosen)
     past = past_questions and options.read_questions(past_questions, encoding)
     folder = Folder(docs, encoding)
@@ -103,7 +103,7 @@ def ask(
             raise typer.Exit(2)
 
 
-def _for_mode(mode: Mode, given: dict[str, Any], chosen: settings.Settings) -> dict[str, Any]:
+def _for_mode(mode: Mode, given: dict[str, Any], chosen: Settings) -> dict[str, Any]:
     if mode == Mode.cag and any(value is not None for value in given.values()):
         raise WeaverError(
             "--mode cag retrieves nothing, so it takes no --policy, --pin or --bridge"
@@ -116,7 +116,7 @@ def _for_mode(mode: Mode, given: dict[str, Any], chosen: settings.Settings) -> d
     return given
 
 
-def _prices(engine: Engine, chosen: settings.Settings) -> dict[str, Any]:
+def _prices(engine: Engine, chosen: Settings) -> dict[str, Any]:
     if chosen.model_fields_set.intersection(PRICES) or engine.kind in PROVIDERS:
         return {}
     warn("Timing the engine, to learn which bridges pay. See `weaver calibrate`.")

@@ -4,8 +4,8 @@ from contextlib import closing
 
 from weaver.cli import options
 from weaver.cli.output import as_toml, quiet_models, say, warn
-from weaver.config import FORMAT_VERSION
 from weaver.engines.probe import probe
+from weaver.settings import FORMAT_VERSION
 
 
 def calibrate(

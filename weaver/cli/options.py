@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from weaver import config, engines
-from weaver.encoding import read_text
+from weaver import engines
 from weaver.engines.protocol import Engine
 from weaver.errors import WeaverError
 from weaver.rag.passages import MAX_FILE_BYTES
 from weaver.replay.trace import Trace
+from weaver.settings import Settings, load
+from weaver.support.encoding import read_text
 
 Policy = Annotated[
     str | None, typer.Option(help="best, greedy, oracle, sorted or retrieval. [best]")
@@ -54,12 +55,12 @@ TopK = Annotated[int, typer.Option("--top-k", "-k", min=1, help="Passages to ret
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 
 
-_SHARED = config.Settings.model_fields.keys() - {"trace"}
+_SHARED = Settings.model_fields.keys() - {"trace"}
 
 
 def open_trace(given: Mapping[str, Any]) -> Trace:
     """Take a command's arguments by name: those that `plan` and `replay` both have."""
-    settings = config.load(given["config"], {name: given.get(name) for name in _SHARED})
+    settings = load(Settings, given["config"], {name: given.get(name) for name in _SHARED})
     if given.get("engine") and settings.url:
         with closing(engines.connect(settings.url)) as server:
             settings = settings.informed(server.cache_tokens, server.block_size, server.window)

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from weaver.chunk import ASSUMED_TOKENS
 from weaver.cli import options
 from weaver.cli.output import warn
 from weaver.core.batch import plan_batch
 from weaver.core.request import Request
+from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.replay.trace import Trace
 
 

@@ -11,11 +11,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from weaver.chunk import ASSUMED_TOKENS
 from weaver.cli import options
 from weaver.cli.output import printable, progress, warn
 from weaver.core.policies import POLICIES
 from weaver.errors import WeaverError, require
+from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.replay import run
 from weaver.replay.layouts import TURN_TOKENS
 from weaver.replay.report import Report

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from weaver import config as settings
-from weaver import tokens
 from weaver.cli import options
 from weaver.cli.output import as_toml, say
 from weaver.errors import WeaverError
+from weaver.inputs import tokens
 from weaver.rag.passages import Folder
+from weaver.settings import Settings, load
 from weaver.sizing.fit import Fit, fit
 from weaver.sizing.hub import read_config
 from weaver.sizing.shape import BYTES, Shape, read_shape
@@ -39,7 +39,7 @@ def size(
     if docs is not None:
         if corpus_tokens is not None:
             raise WeaverError("give --docs or --corpus-tokens, not both")
-        count = tokens.counter(settings.load(config, {}).tokenizer)
+        count = tokens.counter(load(Settings, config, {}).tokenizer)
         corpus_tokens = sum(count(passage.text) for passage in Folder(docs, encoding).passages())
     shape = read_shape(read_config(model))
     dtype = kv_dtype or shape.dtype

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from weaver import providers
-from weaver.encoding import read_text
 from weaver.errors import WeaverError
+from weaver.formats import providers
+from weaver.support.encoding import read_text
 
 MAX_FILE_BYTES = 64 << 20
 MAX_PROMPT = 2_000_000

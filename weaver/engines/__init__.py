@@ -5,7 +5,7 @@ from typing import Any
 
 from weaver.engines.protocol import Engine, EngineError
 from weaver.errors import require
-from weaver.providers import PROVIDERS
+from weaver.formats.providers import PROVIDERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

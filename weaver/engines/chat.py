@@ -4,8 +4,8 @@ import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from weaver import usage
 from weaver.engines.protocol import EngineError, Usage
+from weaver.formats import usage
 
 
 class Step(NamedTuple):

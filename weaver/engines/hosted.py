@@ -5,12 +5,12 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from weaver import providers, usage
 from weaver.engines import http
 from weaver.engines.chat import Step, openai_steps, timed
 from weaver.engines.protocol import EngineError, Messages, Usage
 from weaver.errors import first_line, require
-from weaver.tokens import estimate
+from weaver.formats import providers, usage
+from weaver.inputs.tokens import estimate
 
 DEEPSEEK_URL = "https://api.deepseek.com"
 RETRIES = 2

@@ -8,19 +8,19 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Protocol
 
-from weaver.chunk import Guess
-from weaver.config import Settings
 from weaver.core.tree import Tree
 from weaver.engines.discovery import discover
 from weaver.engines.events import Break, Subscriber
 from weaver.engines.mirror import Mirror
 from weaver.engines.protocol import EngineError
 from weaver.engines.server import Server
-from weaver.errors import UnreadableError, require
-from weaver.faults import Faults
+from weaver.errors import LoggableError, require
 from weaver.hooks import Sent, Whole
-from weaver.locking import ForkSafe
-from weaver.tokens import estimate
+from weaver.inputs.items import Guess
+from weaver.inputs.tokens import estimate
+from weaver.settings import Settings
+from weaver.support.faults import Faults
+from weaver.support.locking import ForkSafe
 
 RETRY = 3.0
 """Seconds between tries at a server or an endpoint."""
@@ -161,7 +161,7 @@ class Link:
 
     def _warn(self, error: Exception, outcome: str = _ALONE) -> None:
         own = isinstance(error, EngineError)
-        self._faults.note(outcome, UnreadableError(str(error)) if own else error)
+        self._faults.note(outcome, LoggableError(str(error)) if own else error)
 
 
 def _untokenized(error: EngineError) -> EngineError:

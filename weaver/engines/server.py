@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, ClassVar
 
-from weaver import providers
-from weaver.chunk import Guess
 from weaver.engines.chat import Step, openai_steps, timed
 from weaver.engines.http import QUICK, Connection
 from weaver.engines.protocol import EngineError, Messages, Usage
-from weaver.tokens import estimate
+from weaver.formats import providers
+from weaver.inputs.items import Guess
+from weaver.inputs.tokens import estimate
 
 PAUSE = 30
 """Seconds for which lengths are estimated, once the server has failed to count one."""

@@ -5,9 +5,9 @@ import time
 from statistics import fmean
 from typing import ClassVar
 
-from weaver import usage
 from weaver.engines.protocol import Messages, Usage
 from weaver.engines.server import Server, size
+from weaver.formats import usage
 
 
 class VllmServer(Server):

@@ -17,14 +17,14 @@ from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from weaver.api import Weaver
-from weaver.errors import UnreadableError
-from weaver.proxy.block import UnclearError
-from weaver.proxy.body import MAX_DEPTH, TooDeepError, route_of
+from weaver.errors import LoggableError
 from weaver.proxy.exchange import Exchange
 from weaver.proxy.health import Health
-from weaver.proxy.metrics import Metrics
-from weaver.proxy.rewrite import Rewriter, Rewritten
 from weaver.proxy.upstream import Upstream
+from weaver.rewrite.body import MAX_DEPTH, TooDeepError, route_of
+from weaver.rewrite.chunks import PassThroughError
+from weaver.rewrite.rewriter import Rewriter, Rewritten
+from weaver.telemetry.metrics import Metrics
 
 MAX_BODY_BYTES = 64 << 20
 _COUNTING = 64
@@ -100,7 +100,7 @@ class Proxy:
         headers = Headers(scope=scope)
         try:
             if (route := route_of(scope["method"], scope["path"])) is None:
-                raise UnclearError("route")
+                raise PassThroughError("route")
             key = "".join(
                 headers.get(name, "") for name in ("authorization", "x-api-key", "api-key")
             )
@@ -109,7 +109,7 @@ class Proxy:
             return request, request.body
         except TooDeepError:
             raise RefusedError(400, f"the body nests more than {MAX_DEPTH} deep") from None
-        except UnclearError as error:
+        except PassThroughError as error:
             self._metrics.passed.labels(*error.args).inc()
             raw = error.body or raw
         except Exception as error:
@@ -164,7 +164,7 @@ class Proxy:
                 return "failed"
             what = "cut its reply short" if begun else "timed out" if late else "gave no reply"
             message = f"the upstream {what} ({type(error).__name__})"
-            self._weaver._faults.note("failed a request", UnreadableError(message))
+            self._weaver._faults.note("failed a request", LoggableError(message))
             if not begun:  # else the reply is left unfinished, so that the client sees it cut too
                 exchange.cancel()
                 raise RefusedError(504 if late else 502, message) from None

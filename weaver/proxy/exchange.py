@@ -7,10 +7,10 @@ import aiohttp
 from starlette.types import Send
 
 from weaver.api import Weaver
-from weaver.proxy.metrics import Metrics
-from weaver.proxy.replies import Reply
-from weaver.proxy.rewrite import Rewritten
 from weaver.proxy.upstream import Headers, passing
+from weaver.rewrite.replies import Reply
+from weaver.rewrite.rewriter import Rewritten
+from weaver.telemetry.metrics import Metrics
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 import aiohttp
 
 from weaver.api import Weaver
-from weaver.errors import UnreadableError
+from weaver.errors import LoggableError
 from weaver.proxy.upstream import Upstream
 
 PERIOD = 1.0
@@ -76,6 +76,6 @@ class Health:
             self._gone.add(replica)
         if self._several and replica not in self.down:
             self.down.add(replica)
-            cause = UnreadableError(f"{replica} is not well")
+            cause = LoggableError(f"{replica} is not well")
             self._weaver._faults.note("dropped a replica", cause)
         self._weaver.set_replica(replica, up=not self._several, restarted=restarted)

@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from weaver import config
 from weaver.api import Weaver
 from weaver.engines.protocol import Engine, EngineError, Usage
+from weaver.formats.providers import PROVIDERS
+from weaver.inputs.tokens import estimate
 from weaver.prompt import Prompt, PromptBuilder
-from weaver.providers import PROVIDERS
-from weaver.tokens import estimate
+from weaver.settings import Settings, load
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Answerer:
             "cache_tokens": engine.cache_tokens,
             "block_size": engine.block_size,
         }
-        own = config.load(settings.get("config"), settings)
+        own = load(Settings, settings.get("config"), settings)
         if engine.window:
             known["window_tokens"] = own.informed(None, None, engine.window).window_tokens
         link: dict[str, Any] = {"engine": "", "kv_events": "", "replicas": ()}

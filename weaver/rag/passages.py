@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from weaver.encoding import EncodingError, read_text
 from weaver.errors import WeaverError, require
-from weaver.tokens import estimate
+from weaver.inputs.tokens import estimate
+from weaver.support.encoding import EncodingError, read_text
 
 logger = logging.getLogger("weaver")
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from weaver.config import Settings
 from weaver.core.request import Request
 from weaver.replay.cache import Lane
 from weaver.replay.report import Bill, Terms
+from weaver.settings import Settings
 
 
 class MarkAll:

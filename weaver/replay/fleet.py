@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from weaver.config import Settings
 from weaver.core.policies import Policy
 from weaver.core.replicas import Replicas
 from weaver.core.request import Request
 from weaver.replay.cache import to_compute
 from weaver.replay.report import Routing, share_saved
+from weaver.settings import Settings
 
 
 class _Way:

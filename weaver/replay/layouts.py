@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from weaver.config import Settings
 from weaver.core.policies import Policy
 from weaver.core.request import Request
 from weaver.core.tree import Tree
@@ -12,6 +11,7 @@ from weaver.prompt import Layout as Name
 from weaver.replay.cache import to_compute
 from weaver.replay.report import Layout
 from weaver.replay.trace import TraceRequest
+from weaver.settings import Settings
 
 Part = tuple[int, int]
 """A key and its tokens."""

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from weaver.config import Settings
 from weaver.core.batch import plan_batch
 from weaver.core.policies import POLICIES, PolicyName
 from weaver.core.request import Request
@@ -16,6 +15,7 @@ from weaver.replay.readers import Notes
 from weaver.replay.report import Assumed, Ceilings, Report, Size, share_saved
 from weaver.replay.timeline import Timeline
 from weaver.replay.trace import TraceRequest
+from weaver.settings import Settings
 
 SAMPLE_REQUESTS, SAMPLE_CHUNKS = 20_000, 200_000
 """The start of the trace that is held in memory, for the figures that need all of it at once."""

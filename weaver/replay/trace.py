@@ -6,16 +6,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from weaver import tokens
-from weaver.chunk import ASSUMED_TOKENS
-from weaver.config import Settings
 from weaver.core.request import Request
 from weaver.errors import WeaverError
+from weaver.inputs import tokens
+from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.replay.corpus import Corpus
 from weaver.replay.readers import Notes, Row, fields, hits, rows, spans
 from weaver.replay.readers.fields import Fields, first
 from weaver.replay.timeline import Clock
-from weaver.tracefile import MAX_CHUNKS
+from weaver.settings import Settings
+from weaver.telemetry.trace import MAX_CHUNKS
 
 _RAGPULSE_TRACE, _RAGPULSE_CORPUS = "0_trace.jsonl", "2_passages.jsonl"
 _ID = ("id", *fields.REQUEST_ID)

@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
-from weaver.encoding import read_text
 from weaver.errors import WeaverError, first_line
+from weaver.support.encoding import read_text
 
 MAX_BYTES = 8 << 20
 

@@ -9,7 +9,7 @@ from typing import Any
 from weaver.errors import WeaverError
 from weaver.replay.readers import fields
 from weaver.replay.readers.source import MAX_LINE, Line, Source, cleaned, is_text
-from weaver.tracefile import FORMAT_VERSION, LINE_END, LINE_START
+from weaver.telemetry.trace import FORMAT_VERSION, LINE_END, LINE_START
 
 MAX_DEPTH = 100
 

@@ -10,8 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from weaver.encoding import declared_encoding
 from weaver.errors import WeaverError
+from weaver.support.encoding import declared_encoding
 
 MAX_LINE = 16 << 20
 """Characters in a line, a table's row or one element of a JSON array."""

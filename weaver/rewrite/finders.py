@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice, pairwise
 
 from weaver.errors import SettingsError
-from weaver.proxy.block import Block, Slot, UnclearError, labels
+from weaver.rewrite.chunks import Block, PassThroughError, Slot, labels
 
 MAX_CHUNKS = 1000
 
@@ -50,25 +50,25 @@ class Tags:
             if not openings:
                 return None
             if len(openings) > 1 or len(closings) != 1 or closings[0].start() < openings[0].end():
-                raise UnclearError("ambiguous")
+                raise PassThroughError("ambiguous")
             start, end = openings[0].end(), closings[0].end()
         marks = list(islice(self._marks.finditer(text, start, end), 2 * MAX_CHUNKS + 2))
         closes = [mark[0][1] == "/" for mark in marks]
         if not any(closes):  # instructions that only speak of the tag
             return None
         if closes != [False, True] * (len(marks) // 2):
-            raise UnclearError("ambiguous")
+            raise PassThroughError("ambiguous")
         block = tuple(self._slot(text, *pair) for pair in zip(marks[::2], marks[1::2], strict=True))
         return _checked(text, block, blank=True)
 
     def _slot(self, text: str, opening: re.Match[str], closing: re.Match[str]) -> Slot:
         start = label = label_end = opening.start()
         if (tag := self._opening.match(text, start, closing.start())) is None:
-            raise UnclearError("labels" if self._rank else "ambiguous")
+            raise PassThroughError("labels" if self._rank else "ambiguous")
         if self._rank:
             label, label_end = tag.start(1) + 1, tag.end(1) - 1
             if label == label_end or tag.end() == closing.start():  # its text is elsewhere
-                raise UnclearError("labels")
+                raise PassThroughError("labels")
         return Slot(start, label, label_end, tag.end(), closing.start(), closing.end())
 
 
@@ -83,9 +83,9 @@ def ragflow(text: str) -> Block | None:
     if not gaps:
         return None
     if [head[1] for head in heads[: len(gaps) + 1]] != list(map(str, range(len(gaps) + 1))):
-        raise UnclearError("labels")
+        raise PassThroughError("labels")
     if len({gap and gap[0] for gap in gaps}) > 1:
-        raise UnclearError("ambiguous")
+        raise PassThroughError("ambiguous")
     ends = (max(gap.start(), head.end()) for head, gap in zip(heads, gaps, strict=False) if gap)
     block = tuple(
         Slot(head.start(), *head.span(1), head.end(), end, end)
@@ -112,23 +112,23 @@ def listed(chunks: Sequence[str], text: str) -> Block | None:
             return None
         block.append(Slot(start, start, start, start, at := start + len(chunk), at))
     if any(text.count(chunk) != times for chunk, times in Counter(chunks).items()):
-        raise UnclearError("ambiguous")
+        raise PassThroughError("ambiguous")
     return _checked(text, tuple(block), blank=False)
 
 
 def _checked(text: str, block: Block, blank: bool) -> Block:
     if len(block) > MAX_CHUNKS:
-        raise UnclearError("too_many")
+        raise PassThroughError("too_many")
     # Words between two chunks belong to one of them, and would not move with it.
     gaps = {text[one.end : other.start] for one, other in pairwise(block)}
     if len(gaps) > 1 and not blank:
-        raise UnclearError("ambiguous")
+        raise PassThroughError("ambiguous")
     if any(re.search(r"[^\s\0]" if blank else r"[^\W_]|\ufffc", gap) for gap in gaps):
-        raise UnclearError("ambiguous")
+        raise PassThroughError("ambiguous")
     if "\0" in text and any("\0" in text[slot.start : slot.end] for slot in block):
-        raise UnclearError("ambiguous")
+        raise PassThroughError("ambiguous")
     if (ranks := list(dict.fromkeys(labels(text, block)))) != [""]:
         first = int(ranks[0]) if re.fullmatch("[0-9]{1,9}", ranks[0]) else -1
         if first < 0 or ranks != [str(first + n) for n in range(len(ranks))]:
-            raise UnclearError("labels")
+            raise PassThroughError("labels")
     return block

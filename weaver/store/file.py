@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TextIO
 
 from weaver.core.changes import Change
-from weaver.encoding import read_text
-from weaver.errors import SettingsError, UnreadableError, WeaverError
-from weaver.faults import Faults
-from weaver.fleet import entries
+from weaver.errors import LoggableError, SettingsError, WeaverError
 from weaver.hooks import Member
-from weaver.locking import ForkSafe
+from weaver.store import entries
+from weaver.support.encoding import read_text
+from weaver.support.faults import Faults
+from weaver.support.locking import ForkSafe
 
 if sys.platform != "win32":
     import fcntl
@@ -82,7 +82,7 @@ class Snapshot:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             cause = f"another Weaver has {self._path}; workers need a Valkey or Redis to share"
-            self._faults.note("neither saves its state nor bridges", UnreadableError(cause))
+            self._faults.note("neither saves its state nor bridges", LoggableError(cause))
             return False
         return True
 
@@ -121,4 +121,4 @@ class Snapshot:
             except OSError as error:
                 self._changed, failure = True, f"cannot write {self._path}: {error.strerror}"
         if failure:
-            self._faults.note("kept the state that was saved before", UnreadableError(failure))
+            self._faults.note("kept the state that was saved before", LoggableError(failure))

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from weaver.chunk import Reader
 from weaver.core.bridge import Bridge
 from weaver.core.shelf import Kept
-from weaver.errors import UnreadableError
+from weaver.errors import LoggableError
+from weaver.inputs.items import Reader
 
 Allow = Callable[[Any], object] | bool | None
 
@@ -48,14 +48,14 @@ def _asks(allow: Allow, item: object) -> bool:
     if allow is True:
         return True
     if not callable(allow):
-        raise UnreadableError("allow is neither a function nor True")
+        raise LoggableError("allow is neither a function nor True")
     try:
         answer = allow(item)
     except Exception as error:
-        raise UnreadableError(f"allow raised {type(error).__name__}") from error
+        raise LoggableError(f"allow raised {type(error).__name__}") from error
     if inspect.iscoroutine(answer):
         answer.close()
     # A coroutine, a response or "no" would all count as true.
     if answer is not None and type(answer).__name__ not in ("bool", "bool_"):
-        raise UnreadableError(f"allow returned {type(answer).__name__}, not bool")
+        raise LoggableError(f"allow returned {type(answer).__name__}, not bool")
     return bool(answer)

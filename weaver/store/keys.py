@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Hashable
 
 from weaver.core.request import Context
-from weaver.errors import UnreadableError
-from weaver.keys import Keys
-from weaver.scopes import spell
+from weaver.errors import LoggableError
+from weaver.inputs.keys import Keys
+from weaver.inputs.scopes import spell
 
 
 class SharedKeys(Keys):
@@ -21,7 +21,7 @@ class SharedKeys(Keys):
         try:
             tenant = None if scope is None else self._digest("scope", spell(scope)).hex()
         except TypeError:
-            raise UnreadableError(
+            raise LoggableError(
                 "with a store, a scope is a str, int, bytes, UUID or Enum, or a tuple of them"
             ) from None
         return tenant, None if prefix is None else self._number("prefix", spell(prefix, False))

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable
 
 from weaver.core.request import Context
-from weaver.errors import UnreadableError
-from weaver.scopes import compact, fingerprint
+from weaver.errors import LoggableError
+from weaver.inputs.scopes import compact, fingerprint
 
 
 class Keys:
@@ -21,4 +21,4 @@ class Keys:
             hash(kept := None if scope is None else compact(scope))
             return kept, None if prefix is None else fingerprint(prefix)
         except TypeError:
-            raise UnreadableError("the scope or the prefix is not hashable") from None
+            raise LoggableError("the scope or the prefix is not hashable") from None

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from weaver import providers
 from weaver.api import Weaver
 from weaver.core.changes import Noted
-from weaver.proxy.block import Block, Slot, UnclearError, labels
-from weaver.proxy.body import Turn
-from weaver.proxy.citations import Citations
-from weaver.proxy.finders import MAX_CHUNKS, Finder, listed
+from weaver.formats import providers
+from weaver.rewrite.body import Turn
+from weaver.rewrite.chunks import Block, PassThroughError, Slot, labels
+from weaver.rewrite.citations import Citations
+from weaver.rewrite.finders import MAX_CHUNKS, Finder, listed
 
 REMEMBERED = 50_000
 """Chunks in the messages that are remembered, as offsets and an order."""
@@ -47,7 +47,7 @@ class History:
         for index, turn in reversed(list(enumerate(turns))):
             try:
                 known = self._memory.get(names[index]) or (_block(turn, finders), None)
-            except UnclearError:
+            except PassThroughError:
                 if not found.blocks:
                     raise
                 found.unclear.add(following := index)  # it goes as it did when it was new
@@ -62,7 +62,7 @@ class History:
             found.blocks[index] = block, range(len(block)) if stays else known[1]
             found.name, finders, following = found.name or names[index], self._finders, index
         if not found.blocks:
-            raise UnclearError("no_chunks" if given is None else "field")
+            raise PassThroughError("no_chunks" if given is None else "field")
         return found
 
     def remember(self, name: bytes, block: Block, order: Sequence[int]) -> None:
@@ -87,7 +87,7 @@ def digest(*values: Any, text: str = "") -> bytes:
 def _block(turn: Turn, finders: Sequence[Finder]) -> Block | None:
     some = [block for find in finders if turn.role != "assistant" and (block := find(turn.text))]
     if len(some) > 1:
-        raise UnclearError("ambiguous")
+        raise PassThroughError("ambiguous")
     return some[0] if some else None
 
 
@@ -108,7 +108,7 @@ def _stays(turn: Turn, block: Block, order: Sequence[int] | None, later: list[Tu
 def _chunks(given: Any) -> list[str]:
     chunks = given.get("chunks") if isinstance(given, dict) and len(given) == 1 else None
     if not (isinstance(chunks, list) and 0 < len(chunks) <= MAX_CHUNKS):
-        raise UnclearError("field")
+        raise PassThroughError("field")
     if not all(isinstance(chunk, str) and chunk for chunk in chunks):
-        raise UnclearError("field")
+        raise PassThroughError("field")
     return chunks

@@ -2,11 +2,11 @@
 
 import math
 
-from weaver.config import STORE_SCHEMES, Settings
-from weaver.faults import Faults
-from weaver.fleet.snapshot import Snapshot
-from weaver.fleet.stream import Stream
 from weaver.hooks import Store
+from weaver.settings import STORE_SCHEMES, Settings
+from weaver.store.file import Snapshot
+from weaver.store.valkey import Stream
+from weaver.support.faults import Faults
 
 
 def open_store(settings: Settings, faults: Faults, signature: int) -> Store:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from weaver import usage
-from weaver.proxy.citations import Citations
-from weaver.proxy.rewrite import Rewritten
+from weaver.formats import usage
+from weaver.rewrite.citations import Citations
+from weaver.rewrite.rewriter import Rewritten
 
 MAX_EVENT_BYTES = 16 << 20
 

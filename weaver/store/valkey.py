@@ -12,11 +12,11 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from weaver.core.changes import Cancelled, Change
 from weaver.core.request import Erasure
-from weaver.errors import SettingsError, UnreadableError, require
-from weaver.faults import Faults
-from weaver.fleet import entries
+from weaver.errors import LoggableError, SettingsError, require
 from weaver.hooks import Member
-from weaver.locking import ForkSafe
+from weaver.store import entries
+from weaver.support.faults import Faults
+from weaver.support.locking import ForkSafe
 
 STALE = 1.0
 """Seconds without word from the store after which a `forget` may have been missed."""
@@ -113,7 +113,7 @@ class Stream:
         return self._signature + secrets.token_hex(6).encode()
 
     def _unsent(self) -> None:
-        cause = UnreadableError("the store was closed before it had it")
+        cause = LoggableError("the store was closed before it had it")
         self._faults.note("told no other worker of a forget", cause)
 
     def _connect(self) -> Any:
@@ -178,7 +178,7 @@ class Stream:
                 if worker != self._worker and (change := entries.decode(entry, self._max_age)):
                     changes.append(change)
             except ValueError as error:
-                self._faults.note("passed over an entry in the store", UnreadableError(str(error)))
+                self._faults.note("passed over an entry in the store", LoggableError(str(error)))
         broken |= not self.current
         caught_up = len(rows) < _BATCH
         if (member := self._member()) is not None and (changes or broken):
@@ -192,5 +192,5 @@ class Stream:
 
     def _warn(self, error: Exception) -> None:
         """The client's own words may hold a password."""
-        cause = UnreadableError(f"the store is not usable ({type(error).__name__})")
+        cause = LoggableError(f"the store is not usable ({type(error).__name__})")
         self._faults.note("plans alone for now", cause)

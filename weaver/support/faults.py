@@ -5,8 +5,8 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from weaver.errors import UnreadableError
-from weaver.locking import ForkSafe
+from weaver.errors import LoggableError
+from weaver.support.locking import ForkSafe
 
 logger = logging.getLogger("weaver")
 
@@ -34,7 +34,7 @@ class Faults:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, UnreadableError):
+    if isinstance(error, LoggableError):
         return str(error)
     # Anyone else's message may quote a prompt, so it is named by its type and place.
     frames = traceback.extract_tb(error.__traceback__)

@@ -1,4 +1,4 @@
-"""Settings. An argument beats a WEAVER_* variable, which beats the TOML file."""
+"""All settings, and their one loader. docs/reference/settings.md is generated from this file."""
 
 import dataclasses
 import difflib
@@ -8,30 +8,24 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationError,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError
 
 from weaver.core.bridge import Bridging, Terms
 from weaver.core.cost import Cost
 from weaver.core.marks import Marks, Rules
 from weaver.core.policies import POLICIES, Exact, Policy, PolicyName
-from weaver.encoding import read_text
 from weaver.errors import SettingsError, WeaverError, first_line
-from weaver.providers import PROVIDERS
+from weaver.formats.providers import PROVIDERS
+from weaver.support.encoding import read_text
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 MAX_REPLICAS = 1024
 STORE_SCHEMES = "redis://", "rediss://", "valkey://", "valkeys://", "unix://"
+
+S = TypeVar("S", bound="Settings")
 
 
 def _no_bool(value: object) -> object:
@@ -62,10 +56,17 @@ def _endpoint(value: str) -> str:
     return value
 
 
-def _names(value: object) -> object:
-    if isinstance(value, str):
-        parts = [name.strip() for name in value.split(",") if name.strip()]
-        value = int(value) if value.strip().isdecimal() else parts
+def _split(value: object) -> object:
+    """A list in a variable has commas between its parts."""
+    return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
+def _replicas(value: object) -> object:
+    value = int(value) if isinstance(value, str) and value.strip().isdecimal() else _split(value)
     if type(value) is int:
         if not 1 <= value <= MAX_REPLICAS:
             raise ValueError(f"it should be from 1 to {MAX_REPLICAS}")
@@ -86,43 +87,69 @@ Count = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
 Size = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
 
+Switch = Annotated[bool, BeforeValidator(_fold)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split), AfterValidator(_distinct)]
+Location = Annotated[str, BeforeValidator(_path_as_name), AfterValidator(_store)]
+Replicas = Annotated[tuple[str, ...], Field(max_length=MAX_REPLICAS), BeforeValidator(_replicas)]
 
-class Settings(BaseModel):
-    """docs/configuration.md describes each field."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
-
+class Settings(
+    BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True
+):
     engine: Annotated[str, AfterValidator(_engine), Field(repr=False)] = ""
+    """A server's URL, which is asked for its tokenizer and cache size, or a hosted API's name."""
     kv_events: Annotated[str, AfterValidator(_endpoint)] = ""
+    """The ZeroMQ endpoint of that vLLM's KV events. With a leading `@`, weaver binds it."""
     kv_replay: Annotated[str, AfterValidator(_endpoint)] = ""
-    store: Annotated[
-        str, BeforeValidator(_path_as_name), AfterValidator(_store), Field(repr=False)
-    ] = ""
-    replicas: Annotated[
-        tuple[str, ...], Field(max_length=MAX_REPLICAS), BeforeValidator(_names)
-    ] = ()
+    """The endpoint from which vLLM replays missed events. It needs `kv_events`."""
+    store: Annotated[Location, Field(repr=False)] = ""
+    """A Valkey or Redis URL through which workers share state, or a file that keeps one's state."""
+    replicas: Replicas = ()
+    """The names of the engine's replicas, or their number, up to 1,024. Each plan names one."""
     cache_tokens: Size = 400_000
+    """The size of the engine's KV cache, or this process's share of it."""
     block_size: Size = 16
+    """The tokens in one cache block."""
     head_tokens: Count = 64
+    """The shared tokens before the chunks, such as the system prompt."""
     tail_tokens: Count = 48
+    """The tokens after the chunks: the question and the answer."""
     policy: Annotated[PolicyName, BeforeValidator(_fold)] = "best"
+    """How chunks are ordered: `best`, `greedy`, `oracle`, `sorted` or `retrieval`."""
     pin: Count = 0
+    """So many top-ranked chunks stay last, with the best one next to the question."""
     bridge: Share = 0.0
+    """Tokens of cached chunks that `best` may add for each retrieved token."""
     window_tokens: Size = 8192
+    """The model's context window, which a bridge never takes a prompt past."""
     max_age: Annotated[float, Field(gt=0), BeforeValidator(_no_bool)] = 3600
+    """Seconds after its last retrieval for which a bridge may add a chunk; `inf` for no limit."""
     attention_tokens: Size | None = None
+    """The length of prompt at which one more token costs twice as much to compute."""
     cached_price: Annotated[Share, Field(le=1)] = 0.1
+    """The cost of a cached token, from 0 to 1, where a computed one costs 1."""
     decode_price: Share = 0.0
+    """What each token of the answer costs for each token of the prompt."""
     answer_tokens: Count = 32
+    """The expected length of an answer."""
     input_price: Share = 1.0
+    """A hosted API's price for a million prompt tokens. Only `weaver replay` takes it."""
     write_price: Annotated[Share, Field(ge=1)] | None = None
+    """Replaces a hosted API's price for caching a token. A plain token costs 1, and no less."""
     min_cached_tokens: Count | None = None
+    """Replaces the length of the shortest prefix that a hosted API caches."""
     cache_seconds: Annotated[Share, Field(gt=0)] | None = None
+    """Replaces the time for which a hosted API holds a prefix that is not used."""
     tokenizer: Annotated[str | Callable[[str], Any] | None, BeforeValidator(_path_as_name)] = None
+    """A Hugging Face name or path, or a function from a text to its tokens or their count."""
     salt_key: Annotated[SecretStr, Field(min_length=16)] | None = None
-    shadow: Annotated[bool, BeforeValidator(_fold)] = False
+    """The secret behind `cache_salt`, of 16 characters or more. Without it, one is random."""
+    shadow: Switch = False
+    """Leaves every order as the retriever gave it."""
     trace: Path | None = None
-    trace_text: Annotated[bool, BeforeValidator(_fold)] = False
+    """A file to which each request is appended, for `weaver replay`."""
+    trace_text: Switch = False
+    """Puts the chunks' text in that file, beside their hashes."""
 
     @property
     def remembered(self) -> int:
@@ -156,7 +183,7 @@ class Settings(BaseModel):
         changes = {name: value for name, value in given.items() if value is not None}
         return dataclasses.replace(PROVIDERS[self.engine], **changes)
 
-    def informed(self, cache: int | None, block: int | None, window: int | None) -> "Settings":
+    def informed(self, cache: int | None, block: int | None, window: int | None) -> Self:
         """Take what an engine says of itself for what is not set. Its window is also a limit."""
         told = {"cache_tokens": cache, "block_size": block, "window_tokens": window}
         update = {k: v for k, v in told.items() if v and k not in self.model_fields_set}
@@ -183,29 +210,52 @@ class Settings(BaseModel):
         return (Exact if for_trace and self.policy == "oracle" else POLICIES[self.policy])(*shape)
 
 
-def load(config: str | os.PathLike[str] | None, arguments: Mapping[str, object]) -> Settings:
-    """Merge the three sources. An argument of None, or an empty variable, is not set."""
+class ProxySettings(Settings):
+    """One file can serve all of weaver: the library and the other commands pass over these."""
+
+    upstream: Names = ()
+    """The engine's URL, or one for each replica."""
+    preset: Names = ()
+    """Whose prompts to recognise: `open-webui`, `ragflow` or `none`. The default is both."""
+    tag: Names = ()
+    """The tags around your chunks: `doc`, `docs/doc`, or `doc@id` if `id` holds their rank."""
+    tenant_header: Names = ()
+    """The header that names the tenant, in place of `X-Tenant-ID`."""
+    route_header: Names = ()
+    """The header by which a router upstream pins a request to one of `replicas`."""
+    references: Switch = False
+    """Shortens a chunk that already stands in full earlier in the conversation."""
+
+
+def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[str, object]) -> S:
+    """An argument beats a WEAVER_* variable, which beats the TOML file `config`.
+
+    An argument of None, or an empty variable, is not set.
+    """
     values: dict[str, object] = {}
-    origins: dict[str, str] = {}
     if path := config if config is not None else os.environ.get("WEAVER_CONFIG"):
-        values = _read(Path(path))
-        origins = {name: f"{name} in {path}" for name in values}
-    for name in Settings.model_fields:
+        others = ProxySettings.model_fields.keys() - kind.model_fields.keys()
+        values = {name: value for name, value in _read(Path(path)).items() if name not in others}
+    origins = {name: f"{name} in {path}" for name in values}
+    for name in kind.model_fields:
         variable = f"WEAVER_{name.upper()}"
-        if arguments.get(name) is not None:
-            values[name], origins[name] = arguments[name], name
+        if given.get(name) is not None:
+            values[name], origins[name] = given[name], name
         elif os.environ.get(variable):
             values[name], origins[name] = os.environ[variable], variable
     try:
-        return Settings.model_validate(values)
+        settings = kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         cause = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            near = difflib.get_close_matches(name.lower(), Settings.model_fields, 1)
+            near = difflib.get_close_matches(name.lower(), ProxySettings.model_fields, 1)
             cause = "no such setting" + (f"; did you mean {near[0]}?" if near else "")
         raise SettingsError(f"{origins[name]}: {cause[0].lower()}{cause[1:]}") from None
+    if settings.kv_replay and "kv_events" not in values:  # kv_events="" turns both off
+        raise SettingsError(f"{origins['kv_replay']}: it needs kv_events")
+    return settings
 
 
 def _read(path: Path) -> dict[str, object]:

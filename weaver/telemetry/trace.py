@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from weaver.chunk import ASSUMED_TOKENS
 from weaver.core.request import Request
-from weaver.errors import SettingsError, UnreadableError
-from weaver.scopes import spell
+from weaver.errors import LoggableError, SettingsError
+from weaver.inputs.items import ASSUMED_TOKENS
+from weaver.inputs.scopes import spell
 
 FORMAT_VERSION = 1
 MAX_CHUNKS = 10_000
@@ -42,7 +42,7 @@ class TraceFile:
 
     def describe(self, request: Request, scope: Hashable, prefix: Hashable) -> str:
         if len(request.keys) > MAX_CHUNKS:
-            raise UnreadableError(f"it has more than {MAX_CHUNKS:,} chunks")
+            raise LoggableError(f"it has more than {MAX_CHUNKS:,} chunks")
         row: dict[str, Any] = {"head_tokens": request.head, "tail_tokens": request.tail}
         row |= self._remarks
         for field, value in (("scope", scope), ("prefix", prefix)):
@@ -70,9 +70,9 @@ class TraceFile:
             finally:
                 os.close(file)
         except OSError as error:
-            raise UnreadableError(f"cannot write to {self._path}: {error.strerror}") from None
+            raise LoggableError(f"cannot write to {self._path}: {error.strerror}") from None
         if written < len(line):
-            raise UnreadableError(f"{self._path} took only part of a line; is the disk full?")
+            raise LoggableError(f"{self._path} took only part of a line; is the disk full?")
 
     def _open(self) -> int:
         return os.open(self._path, _FLAGS, 0o600)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from weaver.errors import UnreadableError
-from weaver.keys import Keys
+from weaver.errors import LoggableError
+from weaver.inputs.keys import Keys
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ class Reader:
             try:
                 length = (count or self._count)(text)
             except Exception as error:
-                raise UnreadableError(f"the tokenizer raised {type(error).__name__}") from error
+                raise LoggableError(f"the tokenizer raised {type(error).__name__}") from error
             if type(length) is Guess:
                 self.guesses += 1
                 return int(length)
@@ -127,13 +127,13 @@ class Reader:
         if isinstance(item, Chunk):
             text, id_, tokens = item.text, item.id, item.tokens
             if text is not None and not isinstance(text, str):
-                raise UnreadableError(f"a Chunk's text is of type {type(text).__name__}, not str")
+                raise LoggableError(f"a Chunk's text is of type {type(text).__name__}, not str")
         else:
             text, id_, tokens = _fields(item)
             if self._text is not None:
                 text = self._custom_text(self._text, item)
         if text is None and id_ is None:
-            raise UnreadableError(
+            raise LoggableError(
                 f"an item of type {type(item).__name__} has no text, content, page_content or id;"
                 " pass text= to Weaver"
             )
@@ -142,7 +142,7 @@ class Reader:
             whole = isinstance(tokens, numbers.Real) and float(tokens).is_integer()
             tokens = int(float(tokens)) if whole else None
         if tokens is not None and tokens < 0:
-            raise UnreadableError("an item's `tokens` is negative")
+            raise LoggableError("an item's `tokens` is negative")
         return text, id_, tokens
 
     @staticmethod
@@ -150,9 +150,9 @@ class Reader:
         try:
             text = function(item)
         except Exception as error:
-            raise UnreadableError(f"the text= function raised {type(error).__name__}") from error
+            raise LoggableError(f"the text= function raised {type(error).__name__}") from error
         if not isinstance(text, str):
-            raise UnreadableError(f"the text= function returned {type(text).__name__}, not str")
+            raise LoggableError(f"the text= function returned {type(text).__name__}, not str")
         return text
 
 

@@ -12,7 +12,7 @@ import redis
 
 from tests.support import FIXTURES, ROOT, chunks, names, passage, until
 from weaver import Chunk, Weaver
-from weaver.fleet import stream
+from weaver.store import valkey as valkey_store
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_an_id_with_a_new_text_in_another_worker_is_not_bridged(worker):
 
 
 def test_forgets_that_do_not_fit_become_one_of_everything(valkey, worker, monkeypatch):
-    monkeypatch.setattr(stream, "_WAITING", 2)
+    monkeypatch.setattr(valkey_store, "_WAITING", 2)
     one, other = worker(), worker()
     one.reorder(chunks("ab"))
     valkey.stop()

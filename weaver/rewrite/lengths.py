@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from weaver.api import Weaver
-from weaver.chunk import Chunk
-from weaver.plan import Plan
-from weaver.tokens import estimate
+from weaver.inputs.items import Chunk
+from weaver.inputs.tokens import estimate
+from weaver.planner.plan import Plan
 
 
 class Piece(NamedTuple):

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from weaver import providers
 from weaver.api import Weaver
-from weaver.proxy import block as blocks
-from weaver.proxy.block import Block, Known
-from weaver.proxy.body import Route, Turn
-from weaver.proxy.citations import Citations, Quotes
-from weaver.proxy.history import digest
-from weaver.proxy.tally import Piece, Tally
+from weaver.formats import providers
+from weaver.rewrite import chunks as blocks
+from weaver.rewrite.body import Route, Turn
+from weaver.rewrite.chunks import Block, Known
+from weaver.rewrite.citations import Citations, Quotes
+from weaver.rewrite.history import digest
+from weaver.rewrite.lengths import Piece, Tally
 
 _OPENING, _CLOSING = 3, 2
 """Tokens that a chat template puts around a message."""

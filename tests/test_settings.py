@@ -1,8 +1,12 @@
 import pytest
+from starlette.testclient import TestClient
 
+from tests import standin
+from tests.proxy.shapes import chat, tagged
 from tests.support import FIXTURES, ROOT, chunks, names
 from weaver import Weaver
-from weaver.config import Settings, load
+from weaver.proxy import create_app
+from weaver.settings import Settings, load
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.name)
@@ -13,14 +17,14 @@ def test_each_example_works(path):
 
 
 def test_the_default_example_holds_the_defaults():
-    assert load(ROOT / "configs" / "default.toml", {}) == Settings()
+    assert load(Settings, ROOT / "configs" / "default.toml", {}) == Settings()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_format_1_opens_whole_however_it_is_saved(tmp_path, encoding):
     path = tmp_path / "weaver.toml"
     path.write_text((FIXTURES / "config-v1.toml").read_text(), encoding, newline="\r\n")
-    assert load(path, {}) == Settings(
+    assert load(Settings, path, {}) == Settings(
         cache_tokens=9000,
         block_size=32,
         head_tokens=0,
@@ -99,3 +103,21 @@ def test_a_bad_file_is_named(tmp_path, content, cause):
     with pytest.raises(ValueError, match=cause) as caught:
         Weaver(config=path)
     assert str(path) in str(caught.value)
+
+
+def test_a_replay_endpoint_needs_the_events_unless_they_are_turned_off(monkeypatch):
+    monkeypatch.setenv("WEAVER_KV_REPLAY", "tcp://127.0.0.1:5558")
+    with pytest.raises(ValueError, match=r"^WEAVER_KV_REPLAY: it needs kv_events$"):
+        Weaver()
+    assert Weaver(kv_events="").reorder(["a"]) == ["a"]
+
+
+def test_one_file_serves_the_proxy_and_the_library(tmp_path, monkeypatch):
+    path = tmp_path / "weaver.toml"
+    with standin.serving({"*": (200, {})}) as upstream:
+        path.write_text(f'upstream = "{upstream.url}"\ntag = ["doc"]\nreferences = true\npin = 1')
+        with TestClient(create_app(config=path)) as client:
+            client.post("/v1/chat/completions", json=chat(tagged("ab")))
+    assert upstream.seen[-1][1] == chat(tagged("ba"))
+    monkeypatch.setenv("WEAVER_REFERENCES", "only the proxy reads this")
+    assert Weaver(config=path).reorder(["a", "b"]) == ["b", "a"]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-from weaver.chunk import Guess
 from weaver.errors import SettingsError, first_line, require
+from weaver.inputs.items import Guess
 
 Tokenizer = str | Callable[[str], Any]
 

@@ -5,20 +5,20 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weaver import providers
 from weaver.api import Weaver
+from weaver.formats import providers
 from weaver.hooks import Whole
-from weaver.plan import Plan
-from weaver.proxy import block as blocks
-from weaver.proxy import body as bodies
-from weaver.proxy.block import UnclearError
-from weaver.proxy.body import Route
-from weaver.proxy.citations import Quotes
-from weaver.proxy.finders import Finder
-from weaver.proxy.history import History, digest
-from weaver.proxy.tally import Piece, Tally
-from weaver.proxy.walk import Walk, number
-from weaver.tokens import estimate
+from weaver.inputs.tokens import estimate
+from weaver.planner.plan import Plan
+from weaver.rewrite import body as bodies
+from weaver.rewrite import chunks as blocks
+from weaver.rewrite.body import Route
+from weaver.rewrite.chunks import PassThroughError
+from weaver.rewrite.citations import Quotes
+from weaver.rewrite.finders import Finder
+from weaver.rewrite.history import History, digest
+from weaver.rewrite.lengths import Piece, Tally
+from weaver.rewrite.walk import Walk, number
 
 FIELD = "weaver"
 
@@ -76,8 +76,8 @@ class Rewriter:
             found = self._history.find(turns, digest(scope, route, setting), field)
             last, before = max(found.blocks), [turn.text for turn in turns]
             if blocks.labels(before[last], found.blocks[last][0])[0] and _structured(body):
-                raise UnclearError("structured")
-        except UnclearError as error:
+                raise PassThroughError("structured")
+        except PassThroughError as error:
             error.body = _dumps(body) if changed else None
             raise
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from weaver.proxy.block import UnclearError
+from weaver.rewrite.chunks import PassThroughError
 
 MAX_DEPTH, MAX_MESSAGES = 100, 2000
 
@@ -63,7 +63,7 @@ def parse(raw: bytes) -> dict[str, Any]:
     except RecursionError:
         raise TooDeepError from None
     except ValueError:
-        raise UnclearError("not_json") from None
+        raise PassThroughError("not_json") from None
     level = [body]
     for _ in range(MAX_DEPTH + 1):
         inner = (each.values() if type(each) is dict else each for each in level if _nests(each))
@@ -72,20 +72,20 @@ def parse(raw: bytes) -> dict[str, Any]:
     else:
         raise TooDeepError
     if not isinstance(body, dict):
-        raise UnclearError("shape")
+        raise PassThroughError("shape")
     return body
 
 
 def turns(route: Route, body: dict[str, Any]) -> list[Turn]:
     if route == "completions":
         if not isinstance(body.get("prompt"), str) or body.get("echo"):
-            raise UnclearError("shape")
+            raise PassThroughError("shape")
         return [_turn("user", body, "prompt")]
     messages = body.get("messages")
     if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
-        raise UnclearError("shape")
+        raise PassThroughError("shape")
     if len(messages) > MAX_MESSAGES:
-        raise UnclearError("too_many")
+        raise PassThroughError("too_many")
     system = [_turn("system", body, "system")] if route == "messages" and body.get("system") else []
     return system + [_turn(str(each.get("role")), each, "content") for each in messages]
 
@@ -97,9 +97,9 @@ def _turn(role: str, holder: dict[str, Any], field: str) -> Turn:
     elif isinstance(content, str):
         texts = [content]
     else:
-        raise UnclearError("shape")
+        raise PassThroughError("shape")
     if any(_PART in text for text in texts):
-        raise UnclearError("shape")
+        raise PassThroughError("shape")
     return Turn(role, holder, field, _PART.join(texts))
 
 

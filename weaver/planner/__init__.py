@@ -1,0 +1,1 @@
+"""Plans requests and follows what becomes of them, under one lock."""

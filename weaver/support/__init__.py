@@ -1,0 +1,1 @@
+"""Plumbing for every layer: threads, locks, text files and logged faults."""

@@ -1,0 +1,1 @@
+"""What weaver tells of its work: the trace file and metrics."""
