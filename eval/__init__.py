@@ -1,1 +1,1 @@
-"""Benchmarks. Run one with `python -m eval.NAME`; docs/benchmarks.md has the results."""
+"""Benchmarks. Run one with `python -m eval.NAME`; docs/results/ has the results."""

@@ -20,6 +20,7 @@ from eval.first_token import by_article
 from eval.savings import served, share
 from eval.workload import topical
 from weaver import Chunk, Weaver
+from weaver.api import runtime_of
 from weaver.engines.discovery import discover
 from weaver.engines.protocol import Usage
 from weaver.prompt import PromptBuilder
@@ -82,7 +83,7 @@ def rates(store: str, size: int = 10_000) -> None:
         weaver.close()
         seconds[title] = time.perf_counter() - start
     start, weaver = time.perf_counter(), fresh(url)
-    while weaver._store and not weaver._store.current:
+    while not runtime_of(weaver).store.current:
         time.sleep(0.01)
     seconds["a worker reads and applies others' records"] = time.perf_counter() - start
 

@@ -17,22 +17,29 @@ from pathlib import Path
 from statistics import mean, median
 
 from eval import arguments
-from weaver.core.oracle import MOST_PERMUTED
-from weaver.core.policies import POLICIES, Policy
+from eval.permutations import MOST_PERMUTED, Permuting
 from weaver.core.request import Request
-from weaver.engines.discovery import discover
-from weaver.engines.vllm_server import VllmServer
+from weaver.engines.discovery import VllmServer, discover
+from weaver.engines.protocol import Usage
 from weaver.errors import WeaverError
-from weaver.replay.cache import Histogram, Lane, to_compute
+from weaver.formats import read_usage
+from weaver.planner.planner import Planner
+from weaver.replay.lane import Histogram, Lane, charge, planner_for, serve
 from weaver.replay.trace import Trace
 from weaver.settings import Settings, load
 
 UNCACHED = "uncached"
 ARMS = (UNCACHED, "sorted", "retrieval", "greedy", "best", "oracle")
-KINDS: dict[str, type[Policy]] = {
-    UNCACHED: Policy,
-    **{str(name): POLICIES[name] for name in POLICIES},
-}
+
+
+def planner_of(arm: str, settings: Settings) -> Planner:
+    policy = "retrieval" if arm == UNCACHED else arm
+    planner = planner_for(
+        settings, policy=policy, bridge=0, pin=settings.pin * (arm != "retrieval")
+    )
+    if arm == "oracle":
+        planner.state.cluster.replicas[0].policy = Permuting()
+    return planner
 
 
 def papers_workload(seed: int, k: int, head: int, tail: int) -> Iterator[Request]:
@@ -55,8 +62,7 @@ def simulate(requests: Sequence[Request], arm: str, settings: Settings) -> list[
     """Return the tokens that each request computes."""
     if arm == UNCACHED:
         return [request.prompt_tokens for request in requests]
-    pin = 0 if arm == "retrieval" else settings.pin
-    return Lane(KINDS[arm](settings.cache_tokens, settings.block_size, pin)).run(requests)
+    return Lane(planner_of(arm, settings)).run(requests)
 
 
 @dataclass
@@ -69,9 +75,17 @@ class Measured:
 def token_ids(request: Request, order: Sequence[int], number: int) -> list[int]:
     """Make a prompt of just the request's lengths. Which tokens they are does not affect time."""
     chunks = ((request.keys[rank], request.lengths[rank]) for rank in order)
-    parts = [("head", request.head), *request.lead, *chunks, (f"tail {number}", request.tail)]
+    parts = [("head", request.head), *request.history, *chunks, (f"tail {number}", request.tail)]
     vocabulary = range(1000, 20_000)
     return [id_ for key, n in parts for id_ in random.Random(str(key)).choices(vocabulary, k=n)]
+
+
+def prefill(engine: VllmServer, ids: list[int], salt: str) -> Usage:
+    """Time the first token of a prompt that is given in tokens, with no chat template."""
+    body = {"model": engine.model, "prompt": ids, "max_tokens": 1, "cache_salt": salt}
+    start = time.perf_counter()
+    reply = engine.http.post("v1/completions", body)
+    return Usage(*read_usage(reply), time.perf_counter() - start)
 
 
 def measure(
@@ -81,13 +95,14 @@ def measure(
 
     They take turns, in a rotating order, so that all meet the same changes in machine speed.
     """
-    shape = engine.cache_tokens or settings.cache_tokens, engine.block_size or settings.block_size
-    policies = {arm: KINDS[arm](*shape, 0 if arm == "retrieval" else settings.pin) for arm in arms}
-    cache = policies.get("greedy", policies[arms[0]]).tree  # greedy's trie follows its own tree
-    for policy in policies.values():
-        policy.tree = cache
+    told = {"cache_tokens": engine.cache_tokens, "block_size": engine.block_size}
+    settings = settings.but(**{name: value for name, value in told.items() if value})
+    planners = {arm: planner_of(arm, settings) for arm in arms}
+    first, *others = (planner.state.cluster.replicas[0] for planner in planners.values())
+    for replica in others:
+        replica.cache = first.cache
     run, results = secrets.token_hex(8), {arm: Measured() for arm in arms}
-    engine.prefill(token_ids(requests[0], (), -1), run)  # a first call is slow
+    prefill(engine, token_ids(requests[0], (), -1), run)  # a first call is slow
     for number, original in enumerate(requests):
         turn = number % len(arms)
         for arm in (*arms[turn:], *arms[:turn]):
@@ -95,10 +110,9 @@ def measure(
                 continue
             salt = f"{run} {arm} {number if arm == UNCACHED else hash(original.context)}"
             request = replace(original, context=(salt, None))
-            order = policies[arm].order(request)
-            results[arm].simulated.append(to_compute(cache, request, order))
-            policies[arm].record(request, order)
-            usage = engine.prefill(token_ids(request, order, number), salt)
+            decision = serve(planners[arm], request)
+            results[arm].simulated.append(charge(planners[arm], decision).computed)
+            usage = prefill(engine, token_ids(request, decision.order, number), salt)
             if usage.cached_tokens is None:
                 raise WeaverError("no cached tokens reported: add --enable-prompt-tokens-details")
             results[arm].computed.append(request.prompt_tokens - usage.cached_tokens)

@@ -148,7 +148,7 @@ def proxy(rows: Rows, url: str) -> Cases:
     routes = "chat/completions", "completions", "messages"
     shapes = "tagged", "open-webui", "ragflow", "listed"
     for route, shape, references in product(routes, shapes, (False, True)):
-        seen, histories = [], dict[str, Rows]()
+        seen, histories = list[str](), dict[str, Rows]()
         with TestClient(create_app(url, tag="doc", references=references, salt_key=KEY)) as client:
             for number, row in enumerate(rows):
                 turns = histories.setdefault(row["session"], [])

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from eval import arguments, report, scoring
+from eval.likelihood import likelihood
 from eval.questions import Built, Question, prompts, read
 from weaver.cli.output import quiet_models
 from weaver.engines import DEFAULT_MODEL, connect
@@ -32,8 +33,8 @@ def ask(
         if repr(messages) not in seen:  # equal prompts give equal answers
             events = engine.stream(messages, max_tokens=max_tokens)
             answer = "".join(event for event in events if isinstance(event, str))
-            likelihood = engine.likelihood(messages, question.answers[0])
-            seen[repr(messages)] = scoring.scores(answer, question.answers, likelihood)
+            score = likelihood(engine, messages, question.answers[0])
+            seen[repr(messages)] = scoring.scores(answer, question.answers, score)
     return {
         arm: seen[repr(each.prompt.messages)] | {"changed": each.changed}
         for arm, each in built.items()

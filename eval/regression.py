@@ -39,7 +39,13 @@ def differences(tree: Path, traces: Sequence[Path], folder: Path) -> tuple[list[
     runs = []
     for source, out in ((tree, before := folder / "before"), (ROOT, after := folder / "after")):
         out.mkdir()
-        command = [sys.executable, "-P", ROOT / "eval" / "outputs.py", out, *traces]
+        command: list[str | Path] = [
+            sys.executable,
+            "-P",
+            ROOT / "eval" / "outputs.py",
+            out,
+            *traces,
+        ]
         variables = {"PYTHONPATH": str(source), "PYTHONHASHSEED": "0"}
         runs.append(subprocess.Popen(command, env=os.environ | variables))
     if [run.wait() for run in runs] != [0, 0]:

@@ -14,9 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from weaver import Chunk, Weaver
-from weaver.core.policies import Policy
 from weaver.core.request import Request
-from weaver.replay.cache import Lane
+from weaver.replay.lane import Lane, planner_for
 from weaver.replay.run import replay
 from weaver.replay.trace import Trace
 from weaver.settings import Settings
@@ -71,8 +70,9 @@ def batch_seconds(requests: Sequence[Request]) -> float:
 
 
 def served(plan: Iterable[Served]) -> Lane:
-    lane = Lane(Policy(SETTINGS.cache_tokens, SETTINGS.block_size, 0))
-    lane.follow(plan, 0)
+    lane = Lane(planner_for(SETTINGS, policy="retrieval"))
+    for request, order in plan:
+        lane.serve(request, order)
     return lane
 
 

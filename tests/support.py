@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from weaver import Chunk
+from weaver.api import runtime_of
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -61,3 +62,7 @@ def blocks(page, language):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def replica(weaver):
+    return runtime_of(weaver).planner.state.cluster.replicas[0]

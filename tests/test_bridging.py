@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import chunks, names, passage
-from weaver import Chunk, Weaver, scheduler, weave
+from tests.support import chunks, names, passage, replica
+from weaver import Chunk, Weaver, weave
+from weaver.planner import items
 from weaver.prompt import PromptBuilder
 from weaver.settings import Settings
 
@@ -141,7 +142,7 @@ def test_a_cancel_that_undoes_an_eviction_leaves_the_index_whole(warm):
     weaver = warm(cache_tokens=1000)
     weaver.record(large := weaver.plan([Chunk("large", tokens=880)]))
     weaver.cancel(large)
-    assert len(weaver._policy.shelf.places) == 1
+    assert len(replica(weaver).candidates.by_key) == 1
     weaver.reorder(chunks("abcd"))
     assert names(weaver.plan(chunks("edca"), allow=True).added) == "b"
 
@@ -179,7 +180,7 @@ STEP = st.tuples(
 
 def test_the_safeguards_hold_whatever_happens(monkeypatch):
     clock, bridges = SimpleNamespace(now=0), Counter()
-    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(items, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     @settings(max_examples=250)
     @given(
@@ -228,11 +229,11 @@ def test_the_safeguards_hold_whatever_happens(monkeypatch):
                 fit = {key: [] if key[0] == scope else old for key, old in fit.items()}
             elif what == "wait":
                 clock.now += 6
-            shelf, tree = weaver._policy.shelf, weaver._policy.tree
+            index, tree = replica(weaver).candidates, replica(weaver).cache.tree
             held = {
-                node for each in shelf.places.values() for p in each.values() for node in p.nodes
+                node for each in index.by_key.values() for p in each.values() for node in p.nodes
             }
-            assert held == set(shelf.of) <= set(tree._recency)
+            assert held == set(index.by_node) <= set(tree._recency)
         assert weaver.stats().errors == 0
 
     run()
@@ -241,7 +242,7 @@ def test_the_safeguards_hold_whatever_happens(monkeypatch):
 
 def test_being_bridged_does_not_keep_a_chunk_alive(warm, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(items, "time", SimpleNamespace(monotonic=lambda: clock.now))
     weaver, sent = warm(max_age=10), []
     for clock.now in (4, 8, 12):
         sent.append(names(weaver.reorder(chunks("acd"), allow=True)))

@@ -18,7 +18,7 @@ TURN = [{"role": "user", "content": "Earlier?"}, {"role": "assistant", "content"
 
 def send(builder, *arguments, **options):
     prompt = builder.build(*arguments, **options)
-    builder._weaver.record(prompt.plan)
+    builder._runtime.items.record(prompt.plan)
     return prompt
 
 

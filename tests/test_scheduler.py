@@ -1,8 +1,9 @@
 import pytest
 
 from tests.support import chunks, names
-from weaver import Chunk, Stats, Weaver, state
-from weaver.core.tail import Companions
+from weaver import Chunk, Stats, Weaver
+from weaver.core import erasures
+from weaver.core.cooccurrence import Cooccurrence
 from weaver.core.tree import Tree
 
 HEAD = 64
@@ -175,7 +176,7 @@ class TestForget:
         assert names(weaver.plan(chunks("qa")).chunks) == "qa"
 
     def test_a_plan_older_than_the_remembered_calls_is_not_recorded(self, monkeypatch):
-        monkeypatch.setattr(state, "_ERASURES", 2)
+        monkeypatch.setattr(erasures, "REMEMBERED", 2)
         weaver = Weaver()
         plan = weaver.plan(chunks("ab"))
         for text in "axy":
@@ -265,7 +266,7 @@ class TestNeverFails:
         assert "secret" not in caplog.text + repr(plan)
         assert names(weaver.reorder(chunks("ba"))) == "ab"
 
-    @pytest.mark.parametrize(("owner", "method"), [(Tree, "_evict"), (Companions, "add")])
+    @pytest.mark.parametrize(("owner", "method"), [(Tree, "_evict"), (Cooccurrence, "add")])
     @pytest.mark.parametrize("atomic", [False, True])
     def test_a_fault_in_the_planner_is_survived(self, monkeypatch, caplog, owner, method, atomic):
         weaver = Weaver(cache_tokens=400)

@@ -6,7 +6,7 @@ from openai.types import CompletionUsage
 
 from tests.support import chunks
 from weaver import Weaver
-from weaver.formats import usage
+from weaver.formats import read_usage
 
 ANTHROPIC = {"input_tokens": 10, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 90}
 OPENAI = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 900}}
@@ -33,7 +33,7 @@ LANGCHAIN = {"input_tokens": 1000, "input_token_details": {"cache_read": 900}}
     ],
 )
 def test_each_is_900_of_1000(reply):
-    assert usage.read(reply) == (1000, 900)
+    assert read_usage(reply) == (1000, 900)
     weaver = Weaver()
     weaver.observe(weaver.plan(chunks("ab")), reply)
     assert weaver.stats().reported_cached_tokens == 900

@@ -1,65 +1,30 @@
-"""Weaver: a scheduler, built from the settings."""
+"""`Weaver`: the public face of a runtime."""
 
 import os
-import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, ItemsView, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
+from weaver.core.changes import Restarted
 from weaver.core.policies import PolicyName
-from weaver.errors import SettingsError
-from weaver.inputs import tokens
-from weaver.inputs.items import Reader
-from weaver.offline import Offline
+from weaver.errors import SettingsError, check_count
+from weaver.inputs.items import as_list
+from weaver.planner.plan import Plan
+from weaver.planner.stats import Stats
+from weaver.runtime import Runtime
 from weaver.settings import Settings, load
-from weaver.store import open_store
-from weaver.store.keys import SharedKeys
-from weaver.support.faults import Faults
-from weaver.telemetry.trace import TraceFile
 
-if TYPE_CHECKING:
-    from weaver.engines.link import Link
-    from weaver.engines.server import Server
+T = TypeVar("T")
 
 
-class Weaver(Offline):
+class Weaver:
     """Orders retrieved chunks so that a prompt starts with what the engine already holds.
 
     Make one for each engine and keep it: it learns from the requests that pass through it. It is
-    safe to share between threads and tasks. A setting left as None comes from its WEAVER_*
-    variable, then from the TOML file `config`, then from the default given below.
+    safe to share between threads and tasks.
 
-    Args:
-        engine: A server's URL, which is asked for its tokenizer and the shape of its cache; or
-            "anthropic", "anthropic-1h", "openai", "openai-auto", "gemini" or "deepseek".
-        kv_events: The ZeroMQ endpoint of that vLLM's KV events. With a leading @ it is bound.
-        kv_replay: The endpoint from which it replays them.
-        store: A Valkey or Redis URL, through which workers share what they know; or a file's
-            path, in which one worker keeps it.
-        replicas: The names of the engine's replicas, or their number. Each plan then names one.
-        cache_tokens: The size of the engine's KV cache (400,000).
-        block_size: The tokens in one of its blocks (16).
-        head_tokens: The shared tokens before the chunks (64).
-        tail_tokens: The tokens after them, question and answer (48).
-        policy: "best", "greedy", "oracle", "sorted" or "retrieval" ("best").
-        pin: How many top-ranked chunks stay last, next to the question (0).
-        bridge: Tokens of cached chunks that `best` may add for each retrieved token (0).
-        window_tokens: The model's context window, which a bridge never takes a prompt past (8,192).
-        max_age: The seconds since it was last retrieved for which a chunk may be added (3,600).
-        attention_tokens: The length of prompt at which a token costs twice as much to compute.
-        cached_price: The cost of a cached token, where a computed one costs 1 (0.1).
-        decode_price: What each token of the answer costs for each token of the prompt (0).
-        answer_tokens: The expected length of an answer, for that price (32).
-        write_price: What a hosted API charges to cache a token, where a plain one costs 1.
-        min_cached_tokens: The shortest prefix that it caches.
-        cache_seconds: For how long it holds a prefix that is not used.
-        tokenizer: A tokenizer's name or path, or a function from a text to its tokens or their
-            count. Without one, lengths are estimated.
-        text: A function from an item to the text that it puts in the prompt.
-        salt_key: The secret behind `cache_salt` (random).
-        shadow: Whether to leave every order as the retriever gave it (False).
-        trace: A file to which each request is appended, for `weaver replay`.
-        trace_text: Whether that file gets the chunks' text, beside their hashes (False).
-        config: The path of a TOML file of settings (WEAVER_CONFIG).
+    `text` is a function from an item to the text that it puts in the prompt. The other arguments
+    are settings, which docs/reference/settings.md describes. One that is left as None comes from
+    its WEAVER_* variable, then from the TOML file `config`, then from its default.
     """
 
     def __init__(
@@ -95,57 +60,129 @@ class Weaver(Offline):
         config: str | os.PathLike[str] | None = None,
     ) -> None:
         given = locals()
-        arguments = {name: given.get(name) for name in Settings.model_fields}
         if text is not None and not callable(text):
             raise SettingsError("text: it should be a function from an item to its text")
-        settings = self._given = load(Settings, config, arguments)
-        if settings.shadow:
-            settings = settings.model_copy(update={"policy": "retrieval", "pin": 0})
-        if settings.kv_events and not settings.url:
-            raise SettingsError("kv_events: it needs the URL of that vLLM server in `engine`")
-        if settings.kv_events and len(settings.replicas) > 1:
-            raise SettingsError("kv_events: it follows one engine, not several replicas")
-        recorder = None
-        if settings.trace is not None:
-            counted = settings.tokenizer is not None or settings.url is not None
-            recorder = TraceFile(settings.trace, settings.trace_text, settings.key, counted)
-        count = tokens.counter(settings.tokenizer)
-        faults, remembered = Faults(), settings.remembered
-        self._link: Link | None = None
-        if settings.url:
-            from weaver.engines import link  # here, since it loads httpx
+        self._runtime = Runtime(load(Settings, config, given), text)
 
-            self._link = link.Link(settings, faults)
-            count = count if settings.tokenizer else self._link.count
-            if server := self._link.server:
-                remembered = settings.informed(server.cache_tokens, None, None).remembered
-        reader = Reader(
-            count, text, remembered, SharedKeys(settings.key) if settings.store else None
-        )
-        super().__init__(settings, reader, recorder, faults)
-        if self._link is not None:
-            if self._link.server is not None:
-                self._adopt(self._link.server)
-            self._feed, self._link.owner = self._link, weakref.ref(self)
-            weakref.finalize(self, self._link.stop)
-            self._link.wake()
-        if settings.store:
-            self._store = open_store(self._settings, faults, reader.keys.text(""))
-            weakref.finalize(self, self._store.close)
-            self._store.join(weakref.ref(self))
+    def plan(
+        self,
+        items: Iterable[T],
+        *,
+        scope: Hashable = None,
+        prefix: Hashable = None,
+        head_tokens: int | None = None,
+        tail_tokens: int | None = None,
+        max_tokens: int | None = None,
+        allow: Callable[[T], bool] | bool | None = None,
+    ) -> Plan[T]:
+        """Choose an order for `items`, given best first. Nothing is recorded.
+
+        Prompts share tokens only within one `scope`, a trust boundary, and one `prefix`, which
+        stands for all that precedes the chunks. With `bridge` set, weaver may add cached chunks
+        for which `allow` returns True, while the whole prompt stays within `max_tokens`.
+        `allow=True` says that all in the scope may read everything.
+        """
+        frame = self._runtime.frame(scope, prefix, head_tokens, tail_tokens)
+        return self._runtime.items.plan(items, frame, allow=allow, max_tokens=max_tokens)
+
+    def reorder(
+        self,
+        items: Iterable[T],
+        *,
+        scope: Hashable = None,
+        prefix: Hashable = None,
+        head_tokens: int | None = None,
+        tail_tokens: int | None = None,
+        max_tokens: int | None = None,
+        allow: Callable[[T], bool] | bool | None = None,
+    ) -> list[T]:
+        """Plan and record in one atomic step, and return the items in prompt order."""
+        frame = self._runtime.frame(scope, prefix, head_tokens, tail_tokens)
+        plan = self._runtime.items.plan
+        return plan(items, frame, record=True, allow=allow, max_tokens=max_tokens).chunks
+
+    def record(self, plan: Plan[Any]) -> None:
+        """Note that the plan's prompt is being sent. A second call changes nothing."""
+        self._runtime.items.record(plan)
+
+    def observe(self, plan: Plan[Any], cached_tokens: Any) -> None:
+        """Correct the cache model from the cached tokens that the engine reported for a plan.
+
+        Give their number, None for unknown, or the engine's reply, which is searched for it.
+        """
+        self._runtime.items.observe(plan, cached_tokens)
+
+    def cancel(self, plan: Plan[Any]) -> None:
+        """Take back a recorded plan whose prompt never reached the engine."""
+        self._runtime.items.cancel(plan)
+
+    def forget(self, item: Any = None, *, id: object = None, scope: Hashable = None) -> None:
+        """Forget an edited or withdrawn item, and every text served under its id or under `id`.
+
+        `scope` narrows that to one scope, and alone forgets all of that scope.
+        """
+        if item is None and id is None and scope is None:
+            raise TypeError("forget needs an item, id= or scope=")
+        self._runtime.items.forget(item, id, scope)
+
+    def plan_batch(
+        self,
+        requests: Mapping[Any, Iterable[T]] | Iterable[Iterable[T]],
+        *,
+        scope: Hashable = None,
+        prefix: Hashable = None,
+        head_tokens: int | None = None,
+        tail_tokens: int | None = None,
+    ) -> dict[Any, Plan[T]]:
+        """Plan many requests that are known in advance, for an engine whose cache starts empty.
+
+        `requests` maps your own keys to ranked items; in a list, the keys are the indexes. The
+        result maps the same keys to plans, in the order to serve them. Nothing is recorded.
+        """
+        from weaver.planner.batch import plan_batch  # here, since it loads numpy
+
+        frame = self._runtime.frame(scope, prefix, head_tokens, tail_tokens)
+        requests = dict(requests) if isinstance(requests, ItemsView) else requests
+        pairs = requests.items() if isinstance(requests, Mapping) else enumerate(as_list(requests))
+        return plan_batch(self._runtime.items, {key: as_list(some) for key, some in pairs}, frame)
+
+    def choose_packs(self, requests: Iterable[Iterable[T]], *, tokens: int) -> list[list[T]]:
+        """Choose packs of popular, related items, `tokens` long in all, from one scope's requests.
+
+        Send each pack as a prompt, and later requests can bridge into it. Nothing is recorded.
+        """
+        from weaver.planner.batch import choose_packs
+
+        budget = check_count("tokens", tokens)
+        return choose_packs(self._runtime.items, [*map(as_list, as_list(requests))], budget)
+
+    def set_replica(self, name: str, *, up: bool = True, restarted: bool = False) -> None:
+        """Say whether a replica takes requests, and whether it has lost its cache."""
+        names, planner = self._runtime.settings.replicas, self._runtime.planner
+        if name not in names:
+            raise SettingsError(f"{name!r} is not one of the replicas")
+        with planner.state as cluster:
+            cluster.router.set_up(index := names.index(name), up)
+        if restarted:
+            planner.forget(Restarted(cluster.shared_names[index]))
+
+    def cache_salt(self, scope: Hashable) -> str | None:
+        """Return the `cache_salt` to send with a scope's prompts, or None for no scope.
+
+        Without it, the engine shares its cache between scopes, and one tenant can tell from
+        response times what another has sent.
+        """
+        return self._runtime.cache_salt(scope)
+
+    def stats(self) -> Stats:
+        """Return the totals so far."""
+        return self._runtime.state.stats()
 
     def close(self) -> None:
         """Let go of the engine's server and of the store, which first gets what is waiting."""
-        if self._store is not None:
-            self._store.close()
-        if self._link is not None:
-            self._link.close()
+        self._runtime.close()
 
-    def _adopt(self, server: "Server") -> None:
-        settings = self._settings.informed(server.cache_tokens, server.block_size, server.window)
-        with self._guard.lock:
-            self._settings, self._kind = settings, server.kind
-            self._exact |= server.kind != "server" and settings.tokenizer is None
-            self._start_afresh()
-        if self._store is not None:
-            self._store.rewind()
+
+def runtime_of(weaver: Weaver) -> Runtime:
+    """For weaver's own modules. It is no method, so that it does not become public."""
+    return weaver._runtime  # noqa: SLF001

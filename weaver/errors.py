@@ -1,6 +1,7 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import importlib
+import numbers
 from types import ModuleType
 
 
@@ -16,6 +17,12 @@ class LoggableError(ValueError):
     """A fault whose message holds no text of the user's, and so may be logged."""
 
 
+class PassThroughError(Exception):
+    """A request that is not fully understood. Its one argument is the reason, for the metrics."""
+
+    body: bytes | None = None  # to send in its place, if it had a field that is only for weaver
+
+
 class MissingExtraError(WeaverError, ImportError):
     """An optional dependency is not installed."""
 
@@ -28,6 +35,12 @@ def require(module: str, extra: str) -> ModuleType:
         raise MissingExtraError(
             f'{error.name} is not installed. Install it with: pip install "rag-weaver[{extra}]"'
         ) from error
+
+
+def check_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise SettingsError(f"{name} should be a whole number of 0 or more, not {value!r}")
+    return int(value)
 
 
 def first_line(error: object) -> str:

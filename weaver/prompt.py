@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, get_args
 
-from weaver.errors import LoggableError, SettingsError
+from weaver.api import Weaver, runtime_of
+from weaver.errors import LoggableError, SettingsError, check_count
 from weaver.formats import providers
-from weaver.formats.providers import Message, text_of
-from weaver.hooks import Whole
+from weaver.formats.content import Message, blocks, tagged, text_of, unmarked
 from weaver.inputs import tokens
-from weaver.inputs.items import as_list
-from weaver.planner.plan import Plan
-from weaver.scheduler import Scheduler, check_count
+from weaver.inputs.items import Frame, as_list
+from weaver.planner.decision import FullPrompt
+from weaver.planner.plan import Plan, decision_of
 
 __all__ = ["Prompt", "PromptBuilder"]
 
@@ -46,7 +46,7 @@ def _label(text: str) -> str:
 
 def _key(message: Message) -> int:
     """The same in every process, since it reaches the trace file."""
-    return int.from_bytes(_digest(repr(providers.unmarked(message)))[:8])
+    return int.from_bytes(_digest(repr(unmarked(message)))[:8])
 
 
 def render(text: str) -> str:
@@ -111,7 +111,7 @@ class PromptBuilder:
 
     def __init__(
         self,
-        weaver: Scheduler,
+        weaver: Weaver,
         *,
         instructions: str | list[dict[str, Any]] = INSTRUCTIONS,
         layout: Layout = "chunks_first",
@@ -120,12 +120,12 @@ class PromptBuilder:
     ) -> None:
         if layout not in get_args(Layout):
             raise SettingsError(f"layout: it should be one of {', '.join(get_args(Layout))}")
-        self._weaver = weaver
+        self._runtime = runtime_of(weaver)
         self._instructions = instructions
         self._layout = layout
         self._ranking = ranking
         if answer_tokens is None:
-            answer_tokens = weaver._settings.answer_tokens
+            answer_tokens = self._runtime.settings.answer_tokens
         self._answer_tokens = check_count("answer_tokens", answer_tokens)
 
     def build(
@@ -145,7 +145,8 @@ class PromptBuilder:
         `prefix` stands for anything else that precedes the chunks, such as the model or adapter.
         `max_tokens` and `allow` are those of `Weaver.plan`.
         """
-        weaver, kind, guesses = self._weaver, self._weaver._kind, self._weaver._reader.guesses
+        runtime = self._runtime
+        kind, guesses = runtime.engine_kind, runtime.reader.guesses
         ranked = retrieved = as_list(items)
         texts = [self._text(item) for item in ranked]
         labels = [_label(text) for text in texts]
@@ -163,24 +164,21 @@ class PromptBuilder:
         system = [{"role": "system", "content": self._instructions}] if self._instructions else []
         if scope is not None and kind not in providers.SALTED:
             empty = [{"role": "system", "content": ""}]
-            system = providers.tagged(system or empty, weaver.cache_salt(scope))
+            system = tagged(system or empty, runtime.cache_salt(scope))
         before, after = ([], past) if self._layout == "chunks_first" else (past, [])
-        spelled = [json.dumps(providers.unmarked(tools), default=repr)] if tools else []
-        plan = weaver._plan(
-            ranked,
+        spelled = [json.dumps(unmarked(tools), default=repr)] if tools else []
+        frame = Frame(
             scope,
             (prefix, text_of({"content": self._instructions}), *spelled),
             # Less the bracket, and the two tokens that close a message, which come later.
             self._count([*spelled, *map(text_of, system)]) + self._count([opening + "["]) - 3,
             self._count([*map(text_of, after), asking]) + self._answer_tokens,
-            max_tokens,
-            allow,
-            record=False,
+            history=[(_key(message), self._count([text_of(message)])) for message in before],
+            limits=providers.limits(kind, tools, system, before, after),
             measure=self._measure,
-            lead=[(_key(message), self._count([text_of(message)])) for message in before],
-            room=providers.room(kind, tools, system, before, after),
-            guesses=guesses,
+            exact=lambda: runtime.counts_exactly and runtime.reader.guesses == guesses,
         )
+        plan = runtime.items.plan(ranked, frame, allow=allow, max_tokens=max_tokens)
         added = [self._text(item) for item in plan.added]
         labels += map(_label, added)
         extra = iter(added)
@@ -190,35 +188,35 @@ class PromptBuilder:
         if kind in providers.MARKERS and pieces:
             sources = [{"type": "text", "text": piece} for piece in pieces]
         kept = _joined(sources, asking) if self._layout == "append_only" else question
-        if plan._ticket is not None and (places := plan._ticket.request.marks):
+        if (decision := decision_of(plan)) and (places := decision.request.breakpoints):
             system, before, sources = _marked(kind, places, system, before, sources)
         user = {"role": "user", "content": asking if after else _joined(sources, asking)}
         messages = [*system, *before, *_with_sources(sources, after), user]
-        if plan._ticket is not None and weaver._feed is not None:
+        if decision and runtime.settings.kv_events:
             with contextlib.suppress(TypeError):  # a scope that has no salt
-                plan._ticket.whole = Whole(messages, tools, weaver.cache_salt(scope))
+                decision.prompt = FullPrompt(messages, tools, runtime.cache_salt(scope))
 
         def request() -> dict[str, Any]:
-            return providers.request(kind, messages, weaver.cache_salt(scope), tools)
+            return providers.request(kind, messages, runtime.cache_salt(scope), tools)
 
         turns = [*past, {"role": "user", "content": kept}]
         return Prompt(messages, plan, retrieved + plan.added, labels, turns, request)
 
     def _text(self, item: object) -> str:
-        text = self._weaver._reader.parts(item)[0]
+        text = self._runtime.reader.parts(item)[0]
         if text is None:
             raise LoggableError("an item has an id but no text to put in the prompt")
         return text
 
     def _measure(self, text: str) -> int:
         # With the next chunk's bracket, since a blank line can be split otherwise at the very end.
-        return max(self._weaver._reader.count(render(text) + "[") - 1, 0)
+        return max(self._runtime.reader.count(render(text) + "[") - 1, 0)
 
     def _count(self, contents: Iterable[str]) -> int:
         total = 0
         for content in contents:
             try:
-                total += _MESSAGE_TOKENS + self._weaver._reader.count(content)
+                total += _MESSAGE_TOKENS + self._runtime.reader.count(content)
             except LoggableError:  # a broken tokenizer is reported when the chunks are planned
                 total += _MESSAGE_TOKENS + tokens.estimate(content)
         return total
@@ -238,7 +236,7 @@ def _with_sources(sources: Content, messages: list[Message]) -> list[Message]:
 def _joined(first: Content, second: Content) -> Content:
     if isinstance(first, str) and isinstance(second, str):
         return first + second
-    return providers.blocks(first) + providers.blocks(second)
+    return blocks(first) + blocks(second)
 
 
 def _marked(
@@ -256,7 +254,7 @@ def _marked(
 
     chunks = [
         providers.marked(kind, [block])[0] if place in places else block
-        for place, block in enumerate(providers.blocks(sources), len(before) + 1)
+        for place, block in enumerate(blocks(sources), len(before) + 1)
     ]
     return each(system, 0), each(before, 1), chunks or ""
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import os
 import re
 import tomllib
@@ -12,10 +11,8 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError
 
-from weaver.core.bridge import Bridging, Terms
-from weaver.core.cost import Cost
-from weaver.core.marks import Marks, Rules
-from weaver.core.policies import POLICIES, Exact, Policy, PolicyName
+from weaver.core.cost import Cost, Rules
+from weaver.core.policies import PolicyName
 from weaver.errors import SettingsError, WeaverError, first_line
 from weaver.formats.providers import PROVIDERS
 from weaver.support.encoding import read_text
@@ -103,7 +100,7 @@ class Settings(
     kv_replay: Annotated[str, AfterValidator(_endpoint)] = ""
     """The endpoint from which vLLM replays missed events. It needs `kv_events`."""
     store: Annotated[Location, Field(repr=False)] = ""
-    """A Valkey or Redis URL through which workers share state, or a file that keeps one's state."""
+    """A Valkey or Redis URL for workers to share state, or a file that saves one worker's state."""
     replicas: Replicas = ()
     """The names of the engine's replicas, or their number, up to 1,024. Each plan names one."""
     cache_tokens: Size = 400_000
@@ -117,7 +114,7 @@ class Settings(
     policy: Annotated[PolicyName, BeforeValidator(_fold)] = "best"
     """How chunks are ordered: `best`, `greedy`, `oracle`, `sorted` or `retrieval`."""
     pin: Count = 0
-    """So many top-ranked chunks stay last, with the best one next to the question."""
+    """How many top-ranked chunks stay last, with the best one next to the question."""
     bridge: Share = 0.0
     """Tokens of cached chunks that `best` may add for each retrieved token."""
     window_tokens: Size = 8192
@@ -189,34 +186,19 @@ class Settings(
         update = {k: v for k, v in told.items() if v and k not in self.model_fields_set}
         if window and window < self.window_tokens:
             update["window_tokens"] = window
-        return self.model_copy(update=update)
+        return self.but(**update)
 
-    def new_policy(self, for_trace: bool = False) -> Policy:
-        rules = self.rules
-        policy = self._policy(self.block_size if rules is None else rules.step, for_trace)
-        policy.marks = None if rules is None else Marks(policy.tree, rules)
-        return policy
-
-    def _policy(self, block: int, for_trace: bool) -> Policy:
-        """The default window and age are cautious guesses, so a trace obeys only given ones."""
-        shape = self.cache_tokens, block, self.pin
-        if self.bridge and self.policy == "best":
-            window, age = (
-                math.inf if for_trace and name not in self.model_fields_set else getattr(self, name)
-                for name in ("window_tokens", "max_age")
-            )
-            terms = Terms(self.bridge, window, age, self.cost)
-            return Bridging(*shape, terms, self.remembered)
-        return (Exact if for_trace and self.policy == "oracle" else POLICIES[self.policy])(*shape)
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
 
-class ProxySettings(Settings):
+class ProxySettings(Settings, frozen=True):
     """One file can serve all of weaver: the library and the other commands pass over these."""
 
     upstream: Names = ()
     """The engine's URL, or one for each replica."""
     preset: Names = ()
-    """Whose prompts to recognise: `open-webui`, `ragflow` or `none`. The default is both."""
+    """Whose prompts to recognise: `open-webui`, `ragflow` or `none`; by default the first two."""
     tag: Names = ()
     """The tags around your chunks: `doc`, `docs/doc`, or `doc@id` if `id` holds their rank."""
     tenant_header: Names = ()

@@ -16,7 +16,7 @@ class Prefix(Method):
 
     @property
     def nbytes(self) -> int:
-        return self._blocks.nbytes
+        return sum(block.nbytes for block in self._blocks.blocks.values())
 
     def load(self, request: Request) -> Dense:
         # The last token is always computed, since its logits are needed.

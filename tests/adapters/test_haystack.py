@@ -13,6 +13,7 @@ from tests import standin
 from tests.support import FIXTURES, passage
 from weaver import Weaver
 from weaver.adapters.haystack import WeaverRanker
+from weaver.api import runtime_of
 from weaver.settings import Settings
 
 ALLOWED = ["weaver.adapters.haystack", "textwrap", "pprint"]
@@ -55,7 +56,7 @@ def test_every_option_survives_a_dump_and_a_load(tmp_path, monkeypatch):
     }
     settings |= {"policy": "greedy", "cached_price": 0.5, "max_age": float("inf")}
     settings |= {"shadow": True, "trace_text": True, "trace": tmp_path / "trace.jsonl"}
-    settings |= {"engine": "gemini", "kv_events": None, "kv_replay": "ipc://x"}
+    settings |= {"engine": "gemini", "kv_events": "", "kv_replay": "ipc://x"}
     settings |= {"store": tmp_path / "state"}
     weaver = Weaver(**settings | {"tokenizer": textwrap.wrap}, text=pprint.pformat)
     options = {"top_k": 4, "prefix": "v2", "on_plan": pprint.saferepr, "allow": pprint.isreadable}
@@ -65,8 +66,11 @@ def test_every_option_survives_a_dump_and_a_load(tmp_path, monkeypatch):
     weaver.close()
     assert "sesame" not in dumped
     loaded = Pipeline.loads(dumped, allowed_modules=ALLOWED).get_component("weave")
-    assert (loaded.weaver._settings, loaded.weaver._given) == (weaver._settings, weaver._given)
-    assert loaded.weaver._reader._text is pprint.pformat
+    assert (runtime_of(loaded.weaver).settings, runtime_of(loaded.weaver).given) == (
+        runtime_of(weaver).settings,
+        runtime_of(weaver).given,
+    )
+    assert runtime_of(loaded.weaver).reader.text is pprint.pformat
     assert {name: getattr(loaded, name) for name in options} == options
     assert loaded.weaver.cache_salt("a") == weaver.cache_salt("a")
 
@@ -89,6 +93,11 @@ def test_nor_is_a_password_in_a_query(tmp_path):
 def test_the_first_format_still_loads():
     text = (FIXTURES / "haystack-v1.yaml").read_text()
     ranker = Pipeline.loads(text, allowed_modules=ALLOWED).get_component("weave")
-    assert (ranker.top_k, ranker.weaver._settings.pin) == (5, 1)
+    assert (ranker.top_k, runtime_of(ranker.weaver).settings.pin) == (5, 1)
+    lone = text.replace(
+        "version: 1", "version: 1\n        kv_replay: ipc://x"
+    )  # as it could be dumped
+    loaded = Pipeline.loads(lone, allowed_modules=ALLOWED).get_component("weave")
+    assert runtime_of(loaded.weaver).settings.kv_replay == "ipc://x"
     with pytest.raises(Exception, match="format version 2"):
         Pipeline.loads(text.replace("version: 1", "version: 2"), allowed_modules=ALLOWED)

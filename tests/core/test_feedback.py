@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import POLICIES, chunks
+from tests.support import POLICIES, chunks, replica
 from weaver import Chunk, Weaver
 
 
@@ -103,7 +103,7 @@ def test_any_reports_in_any_order_leave_the_tree_whole(settings, engine, steps):
         if which < len(waiting):
             plan = waiting.pop(which)
             weaver.cancel(plan) if reported == -1 else weaver.observe(plan, reported)
-        tree = weaver._policy.tree
+        tree = replica(weaver).cache.tree
         assert tree.used == sum(node.held for node in tree._recency) <= 4000
         assert all(child in tree._recency for n in tree._recency for child in n.children.values())
     assert weaver.stats().errors == 0

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import POLICIES, chunks, names
+from eval.permutations import Permuting
+from tests.support import POLICIES, chunks, names, replica
 from weaver import Chunk, Weaver
+from weaver.core import cooccurrence
 from weaver.core import search as search_module
-from weaver.core import tail
-from weaver.core.oracle import oracle
+from weaver.core.policies import Oracle
 from weaver.core.request import Request
 from weaver.core.search import search
-from weaver.core.tree import Tree
 
 keys = st.lists(st.integers(0, 6), max_size=6)
 lengths = st.lists(st.integers(0, 60), min_size=7, max_size=7)
@@ -64,7 +64,7 @@ def test_every_policy_permutes_and_stays_in_bounds(policy, steps, lengths, capac
                 weaver.forget(id=scope)
             case "s":
                 weaver.forget(scope=scope)
-        tree = weaver._policy.tree
+        tree = replica(weaver).cache.tree
         assert sum(node.held for node in tree._recency) == tree.used <= capacity
         assert len(tree._recency) <= capacity
     assert weaver.stats().errors == 0
@@ -72,30 +72,30 @@ def test_every_policy_permutes_and_stays_in_bounds(policy, steps, lengths, capac
 
 @given(st.lists(keys, min_size=5), keys, lengths, st.integers(0, 2), st.integers(40, 900))
 def test_the_search_matches_as_much_as_every_permutation(served, wanted, lengths, pin, capacity):
-    tree = Tree(capacity, 8)
+    tree = (cache := replica(Weaver(cache_tokens=capacity, block_size=8)).cache).tree
     for order in [*served, wanted[::-1][: len(served) % 7]]:
         tree.insert(request(order, lengths), range(len(order)))
     asked, pin = request(wanted, lengths), min(pin, len(wanted))
     pinned = list(range(pin))[::-1]
-    lead = search(tree, asked, pin)
-    found = lead + [rank for rank in range(pin, len(wanted)) if rank not in lead]
+    first = search(tree, asked, pin)
+    found = first + [rank for rank in range(pin, len(wanted)) if rank not in first]
     orders = permutations(range(pin, len(wanted)))
     assert tree.match(asked, found + pinned) == max(
         tree.match(asked, [*o, *pinned]) for o in orders
     )
-    assert found == oracle(tree, asked, pin)  # so ties, too, go to the ranking
+    assert found == Permuting().start(cache, asked, pin)  # so ties, too, go to the ranking
 
 
 def test_out_of_budget_the_search_is_greedy_and_the_oracle_is_still_exact():
     sizes = [16] * 9 + [1600]
-    tree = Tree(10**7, 16)
+    tree = (cache := replica(Weaver(cache_tokens=10**7)).cache).tree
     for order in permutations(range(7)):
         tree.insert(request(order, sizes), range(7))
     tree.insert(request([9], sizes), [0])
     asked = request(list(range(10)), sizes)
     assert search_module.BUDGET < 5040
     assert search(tree, asked, 0) == list(range(7))
-    assert oracle(tree, asked, 0) == [9]
+    assert Oracle().start(cache, asked, 0) == [9]
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,10 @@ def test_the_tail_prefers_the_longer_of_equally_likely_chunks():
 
 
 def test_the_counts_are_bounded_and_expire(monkeypatch):
-    monkeypatch.setattr(tail, "WINDOW", 8)
-    monkeypatch.setattr(tail, "ENTRIES", 40)
+    monkeypatch.setattr(cooccurrence, "WINDOW", 8)
+    monkeypatch.setattr(cooccurrence, "ENTRIES", 40)
     weaver = holding("xab", "yab", "zab")
-    masks = weaver._policy._companions._masks
+    masks = replica(weaver).policy._counts._masks
     for number in range(50):
         weaver.reorder([f"{number}.{i}" for i in range(1 + number % 12)], scope=number)
         assert len(masks) <= 40

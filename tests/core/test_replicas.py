@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import SHARED, chunks, needs_shared
 from weaver import Chunk, Weaver
+from weaver.api import runtime_of
 
 
 def send(weaver, items, **options):
@@ -88,6 +89,6 @@ def test_a_batch_is_spread_in_stretches_that_share():
 def test_a_replica_stays_down_when_a_fault_empties_the_trees(monkeypatch):
     weaver = Weaver(replicas=2)
     weaver.set_replica("0", up=False)
-    monkeypatch.setattr(weaver._replicas.policies[1], "order", None)
+    monkeypatch.setattr(runtime_of(weaver).planner.state.cluster.replicas[1], "order", None)
     assert {send(weaver, chunks(letters)).replica for letters in ("ab", "cd", "ef")} == {"1"}
     assert weaver.stats().errors == 1

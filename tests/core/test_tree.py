@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import chunks
+from tests.support import chunks, replica
 from weaver import Chunk, Weaver
 
 
@@ -70,4 +70,4 @@ def test_empty_chunks_still_take_room():
     weaver = Weaver(cache_tokens=50, head_tokens=0, tail_tokens=0)
     for number in range(500):
         weaver.reorder([Chunk(id=number, tokens=0)])
-    assert len(weaver._policy.tree._recency) == 50
+    assert len(replica(weaver).cache.tree._recency) == 50

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from eval.likelihood import likelihood
 from tests import standin
 from tests.support import LIKELIHOOD, LLAMACPP_URL, VLLM_URL, needs_llamacpp, needs_vllm, passage
 from weaver.engines import DEFAULT_MODEL, connect
@@ -101,7 +102,7 @@ def test_a_prompt_is_cached_under_its_salt_alone(engine):
 
 def test_the_right_answer_is_likelier_and_engines_agree_on_it(engine):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    right, wrong = (engine.likelihood(messages, f"The capital is {x}") for x in ("Paris", "Oslo"))
+    right, wrong = (likelihood(engine, messages, f"The capital is {x}") for x in ("Paris", "Oslo"))
     assert wrong < right - 1
     assert right == pytest.approx(LIKELIHOOD, abs=0.01)
 

@@ -63,4 +63,4 @@ def test_blocks_are_bounded_and_evicted_from_the_end():
     long = [1, 2, *range(20, 40)]
     cache.store(long, None, kv(long))
     assert held(cache, long) == long[:8]
-    assert sum(block.untyped_storage().nbytes() for block in cache._blocks.values()) == 8 * 8
+    assert sum(block.untyped_storage().nbytes() for block in cache.blocks.values()) == 8 * 8

@@ -16,7 +16,8 @@ import zmq
 from tests import standin
 from tests.support import VLLM_EVENTS, VLLM_REPLAY, VLLM_URL, passage, until
 from weaver import Weaver
-from weaver.engines import connect, events, link
+from weaver.api import runtime_of
+from weaver.engines import connect, events, kv_listener
 from weaver.prompt import PromptBuilder
 from weaver.rag.answer import Answerer
 
@@ -199,13 +200,17 @@ def test_with_no_replay_a_gap_is_left_to_the_model_and_a_restart_still_shows(rig
 
 
 def test_a_dead_feed_is_told_and_the_model_goes_on(rig, caplog, monkeypatch):
-    monkeypatch.setattr(link, "PATIENCE", 0)
+    monkeypatch.setattr(kv_listener, "PATIENCE", 0)
     rig.publish(rig.send("abc"))
     rig.engine.stop()
     for name in "defghijk":
         rig.send(name * 2)
     until(lambda: "no KV events come from" in caplog.text and "names a prompt" in caplog.text)
-    assert (rig.blocks("abc"), rig.blocks("kk"), rig.weaver._feed.live) == (14, 10, False)
+    assert (
+        rig.blocks("abc"),
+        rig.blocks("kk"),
+        runtime_of(rig.weaver).planner.state.listeners[-1].live,
+    ) == (14, 10, False)
     assert "Why?" not in caplog.text
 
 

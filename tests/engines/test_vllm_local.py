@@ -2,16 +2,15 @@
 
 import json
 import os
-import shutil
 import subprocess
 
-import pygtrie
 import pytest
 
 from tests.support import LIKELIHOOD, ROOT, VLLM_PYTHON, blocks
 
 SCRIPT = """
 import json
+from eval.likelihood import likelihood
 from weaver.engines import connect
 from weaver.engines.protocol import EngineError
 from weaver.rag.answer import Answerer
@@ -34,12 +33,12 @@ if __name__ == "__main__":
         for items, scope in (([a, b], "x"), ([b, a], "x"), ([a, b], "y"))
     ]
     asked = [{"role": "user", "content": "What is the capital of France?"}]
-    likelihood = engine.likelihood(asked, "The capital is Paris")
+    score = likelihood(engine, asked, "The capital is Paris")
     engine.close()
     print(json.dumps({
         "refusal": refusal,
         "window": engine.window,
-        "likelihood": likelihood,
+        "likelihood": score,
         "texts": [each.text for each in answers],
         "reported": [each.usage.cached_tokens for each in answers],
         "predicted": [each.prompt.plan.cached_tokens for each in answers],
@@ -62,7 +61,6 @@ pytestmark = pytest.mark.skipif(not VLLM_PYTHON, reason="WEAVER_TEST_VLLM_PYTHON
 
 
 def run(source, folder):
-    shutil.copy(pygtrie.__file__, folder)  # the one dependency that vLLM does not bring
     (folder / "script.py").write_text(source)
     environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
     ended = subprocess.run(
@@ -73,7 +71,7 @@ def run(source, folder):
 
 
 def test_the_docs_batch_runs_offline_and_its_file_is_one_that_vllm_reads(tmp_path):
-    page = ROOT / "docs" / "batch.md"
+    page = ROOT / "docs" / "guides" / "batch.md"
     source = "".join(blocks(page, "python") + blocks(page, "python vllm")).replace(
         "enable_prefix_caching=True",
         'enable_prefix_caching=True, dtype="float32", enforce_eager=True, max_model_len=512,'

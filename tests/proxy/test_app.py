@@ -10,6 +10,8 @@ from tests.proxy.shapes import A, B, chat, webui
 from tests.standin import DONE, words
 from tests.support import chunks
 from weaver import Weaver
+from weaver.api import runtime_of
+from weaver.planner.plan import decision_of
 from weaver.proxy import create_app
 
 CHAT = "/v1/chat/completions"
@@ -69,5 +71,6 @@ def test_counting_a_prompt_late_does_not_bring_back_what_was_forgotten():
     weaver, (a, b) = Weaver(head_tokens=0), chunks("ab", 160)
     weaver.record(plan := weaver.plan([a, b]))
     weaver.forget(b)
-    weaver._amend(plan, 0, (), [160, 160], None)
+    decision = decision_of(plan)
+    runtime_of(weaver).planner.amend(decision, decision.request, None)
     assert weaver.plan([a, b]).cached_tokens == 160

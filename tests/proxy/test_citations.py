@@ -1,12 +1,13 @@
 import json
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.standin import DONE, event, words
+from weaver.formats.chat import Chat
+from weaver.formats.messages import Messages
 from weaver.rewrite.citations import Citations, Quotes
 from weaver.rewrite.replies import Reply
 
@@ -86,9 +87,9 @@ def text_of(stream):
     st.sampled_from([b"\n", b"\r\n"]),
 )
 def test_the_cuts_of_a_stream_change_nothing(form, labels, pieces, size, newline):
-    piece, end = FORMS[form]
+    (piece, end), wire = FORMS[form], Messages() if form == "messages" else Chat()
     stream = (b"".join(map(piece, pieces)) + b": ping\n\n" + end).replace(b"\n", newline)
-    reply = Reply(SimpleNamespace(labels=labels, quoted=DOCUMENT, hide_usage=False))
+    reply = Reply(wire, labels, DOCUMENT, hide_usage=False)
     out = b"".join(reply.feed(stream[at : at + size]) for at in range(0, len(stream), size))
     assert reply.finish() == b""
     assert text_of(out) == mapped(*pieces) if labels else out == stream
@@ -99,5 +100,5 @@ def test_each_choice_is_mapped_by_itself_and_tool_calls_are_not():
     call = event(choices=[{"index": 0, "delta": {"tool_calls": [{"arguments": "[1]"}]}}])
     pieces = ((0, "["), (1, "[2"), (0, "1]"), (1, "]"))
     stream = b"".join(words(text, index=index) for index, text in pieces) + call
-    out = Reply(SimpleNamespace(labels=LABELS, quoted=(), hide_usage=False)).feed(stream)
+    out = Reply(Chat(), LABELS, (), hide_usage=False).feed(stream)
     assert (text_of(out), out.endswith(call)) == ("[2][10]", True)

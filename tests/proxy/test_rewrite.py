@@ -7,19 +7,23 @@ from hypothesis import strategies as st
 from tests.proxy.shapes import A, B, C, D, chat, ragflow, tagged, webui
 from tests.support import ROOT, blocks
 from weaver import Weaver
+from weaver.api import runtime_of
+from weaver.errors import PassThroughError
+from weaver.formats import FORMATS
 from weaver.rewrite import history
-from weaver.rewrite.chunks import PassThroughError
 from weaver.rewrite.finders import PRESETS, Tags
-from weaver.rewrite.rewriter import Rewriter
+from weaver.rewrite.rewriter import Caller, Rewriter
+
+WIRES = {wire.name: wire for wire in FORMATS}
 
 
 def proxy(references=False, **settings):
     weaver = Weaver(**settings)
-    rewriter = Rewriter(weaver, [*PRESETS.values(), Tags("doc")], references)
+    rewriter = Rewriter(runtime_of(weaver), [*PRESETS.values(), Tags("doc")], references)
 
     def send(body, route="chat", key="", tenant=None):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-        send.last = last = rewriter.rewrite(route, raw, key, tenant)
+        send.last = last = rewriter.rewrite(WIRES[route], raw, Caller(key, tenant), (), True)
         weaver.record(last.plan)
         return json.loads(last.body)
 
@@ -37,7 +41,7 @@ def test_open_webuis_ids_count_files_in_the_new_order():
     assert texts(send(chat(webui([A, B, C], [1, 1, 2], "How?")))) == [
         webui([C, A, B], [1, 2, 2], "How?")
     ]
-    assert send.last.labels == {"1": "2", "2": "1"}
+    assert send.last.reply.labels == {"1": "2", "2": "1"}
     assert send.last.plan.cached_tokens > 200
 
 
@@ -45,7 +49,7 @@ def test_ragflows_last_chunk_and_samples_stay():
     send = proxy()
     for documents in ([A, B, D], [B, A, C]):
         sent = send({"messages": [{"role": "system", "content": ragflow(documents)}]})
-    assert (texts(sent), send.last.labels) == ([ragflow([A, B, C])], {"0": "1", "1": "0"})
+    assert (texts(sent), send.last.reply.labels) == ([ragflow([A, B, C])], {"0": "1", "1": "0"})
 
 
 def test_listed_chunks_move_and_the_field_is_taken_out():
@@ -139,13 +143,13 @@ def test_a_history_is_rewritten_as_before_and_cites_as_the_model_did():
     first = texts(send(chat(webui([B, A], question="How?"))))
     second = texts(send(chat(webui([B, A], question="How?"), "So [2].", "And argv.x[2]?")))
     assert second == [*first, "So [1].", "And argv.x[2]?"]
-    assert send.last.labels == {"1": "2", "2": "1"}
+    assert send.last.reply.labels == {"1": "2", "2": "1"}
     cited = chat(webui([B, A], question="How?"), "So [2].", "More on [2]?")
-    assert (send(cited), send.last.labels) == (cited, {})  # a user's words are never changed
+    assert (send(cited), send.last.reply.labels) == (cited, {})  # a user's words are never changed
 
     third = texts(send(chat(webui([B, A], question="How?"), "So [2].", webui([C, D]))))
     assert third == [*second[:2], webui([C, D])]
-    assert (send.last.labels, bool(send.last.tally.lead)) == ({}, True)
+    assert (send.last.reply.labels, bool(send.last.parts.history)) == ({}, True)
     assert send.last.plan.cached_tokens > 150  # the first turn
 
 
@@ -210,7 +214,7 @@ def test_the_documents_are_the_same_or_the_prompt_is_untouched(shape, documents)
 
 
 def test_the_sample_in_the_docs():
-    (sample,) = blocks(ROOT / "docs" / "proxy.md", "json")
+    (sample,) = blocks(ROOT / "docs" / "guides" / "proxy.md", "json")
     assert proxy()(sample.encode()) == {"messages": json.loads(sample)["messages"]}
 
 
@@ -220,7 +224,7 @@ def test_a_turns_labels_end_at_the_next_turn_with_chunks(second):
     send(chat(webui([C, A, B])))
     send(chat(first := webui([A, B, C], question="How?")))
     sent = texts(send(chat(first, "A says [1].", second, "So [1].", webui([D, "More."]))))
-    assert (sent[1:4], send.last.labels) == (["A says [2].", second, "So [1]."], {})
+    assert (sent[1:4], send.last.reply.labels) == (["A says [2].", second, "So [1]."], {})
 
 
 def test_chunks_that_start_alike_get_no_reference():

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from weaver.core.policies import Exact, Oracle
+from eval.oracle_gap import planner_of
 from weaver.core.request import Request
 from weaver.replay import run
-from weaver.replay.cache import Histogram
+from weaver.replay.lane import Histogram, planner_for, serve
 from weaver.replay.report import Layout
 from weaver.replay.trace import TraceRequest
 from weaver.settings import Settings
@@ -115,7 +115,9 @@ def test_percentiles_are_exact(values):
 
 @given(st.lists(st.lists(st.integers(0, 5), max_size=5), max_size=20), st.integers(0, 2))
 def test_replays_oracle_picks_the_orders_that_the_permutations_do(asked, pin):
-    policies = Exact(1500, 64, pin), Oracle(1500, 64, pin)
-    for request in (row(keys).request for keys in asked):
-        quick, slow = (policy.record(request, policy.order(request)).order for policy in policies)
-        assert quick == slow
+    settings = Settings(policy="oracle", cache_tokens=1500, block_size=64, pin=pin)
+    permuting = planner_of("oracle", settings)
+    searching = planner_for(settings)
+    for keys in asked:
+        request = row(keys).request
+        assert serve(searching, request).order == serve(permuting, request).order

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from weaver import Weaver
+from weaver.api import runtime_of
 from weaver.engines import DEFAULT_MODEL
 
 LLAMA = {
@@ -44,7 +45,7 @@ def test_llama_3_1_8b(size, cli, tmp_path):
     text = cli("size", tmp_path / "config.json", "--gpu-gb=80").out
     assert "17.2 GB" in text
     (tmp_path / "weaver.toml").write_text(text[text.index("#") :])
-    assert Weaver(config=tmp_path / "weaver.toml")._settings.window_tokens == 131_072
+    assert runtime_of(Weaver(config=tmp_path / "weaver.toml")).settings.window_tokens == 131_072
 
 
 def test_latent_attention_and_experts(size):

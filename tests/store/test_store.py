@@ -12,6 +12,7 @@ import redis
 
 from tests.support import FIXTURES, ROOT, chunks, names, passage, until
 from weaver import Chunk, Weaver
+from weaver.api import runtime_of
 from weaver.store import valkey as valkey_store
 
 
@@ -67,9 +68,9 @@ def test_a_new_worker_starts_warm_from_another_process_and_the_store_has_no_text
 
 def test_the_stream_is_capped_and_a_foreign_entry_is_passed_over(valkey, caplog):
     client, weaver = redis.Redis.from_url(valkey.url), Weaver(store=valkey.url)
-    weaver._store._length = 100
+    runtime_of(weaver).store._length = 100
     for entry in ("[2, 0]", '[2, 0, "record"]', '[1, 0, "record", 1]', "{"):
-        client.xadd("weaver:1:default", {weaver._store._new_name(): entry})
+        client.xadd("weaver:1:default", {runtime_of(weaver).store._new_name(): entry})
     until(lambda: weaver.stats().errors == 4)
     assert "format version 2" in caplog.text
     for number in range(1000):
@@ -110,9 +111,9 @@ def test_an_object_from_before_a_break_is_not_bridged_after_it(valkey, worker):
     weaver = worker(bridge=1)
     weaver.reorder(chunks("abcd"))
     valkey.stop()  # and with it goes any forget that this worker had not read
-    until(lambda: not weaver._store.current)
+    until(lambda: not runtime_of(weaver).store.current)
     valkey.start()
-    until(lambda: weaver._store.current)
+    until(lambda: runtime_of(weaver).store.current)
     assert order(weaver, "dca", allow=True) == "adc"
 
 
@@ -249,10 +250,12 @@ def test_a_missing_or_different_salt_key_is_told(worker, caplog):
 def test_a_stream_that_starts_again_with_lower_ids_is_read(valkey, worker):
     weaver, client = worker(), redis.Redis.from_url(valkey.url)
     ahead = f"{int(1000 * time.time()) + 10**6}-0"
-    client.xadd("weaver:1:default", {weaver._store._new_name(): '[1,0,"cancel",0]'}, ahead)
-    until(lambda: weaver._store._last == ahead.encode())
+    client.xadd(
+        "weaver:1:default", {runtime_of(weaver).store._new_name(): '[1,0,"cancel",0]'}, ahead
+    )
+    until(lambda: runtime_of(weaver).store._last == ahead.encode())
     valkey.stop()
-    until(lambda: not weaver._store.current)
+    until(lambda: not runtime_of(weaver).store.current)
     valkey.start()
     worker().reorder(chunks("ab"))
     until(lambda: order(weaver, "ba") == "ab")

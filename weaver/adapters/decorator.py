@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 from typing import Any, TypeVar, cast, overload
 
 from weaver.adapters.serve import OnPlan, check_on_plan, for_call, serve
-from weaver.api import Weaver
-from weaver.errors import LoggableError, SettingsError
+from weaver.api import Weaver, runtime_of
+from weaver.errors import SettingsError
 from weaver.inputs.items import check_container
 from weaver.planner.plan import Plan
 
@@ -61,6 +61,7 @@ def weave(
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"@weave takes a function or a Weaver, not {type(function).__name__}")
         own = weaver or Weaver()
+        fell_back = functools.partial(runtime_of(own).faults.note, "kept the retriever's order")
         scope_of = _scope_function(function, scope)
         prefix_of = prefix if callable(prefix) else lambda *_, **__: prefix
 
@@ -68,8 +69,7 @@ def weave(
             if result is None:
                 return None
             if type(result) is not list and not _can_rebuild(result):
-                cause = LoggableError(f"a {type(result).__name__} cannot be rebuilt; return a list")
-                own._fall_back([], cause)
+                fell_back(f"a {type(result).__name__} cannot be rebuilt; return a list")
                 return result
             plan = serve(
                 own,
@@ -83,7 +83,7 @@ def weave(
                 return _same_kind(result, plan)
             except Exception as error:  # such as a read-only list
                 own.cancel(plan)
-                own._fall_back([], error)
+                fell_back(error)
                 return result
 
         wrapper = functools.wraps(function)(_wrap(function, finish))

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from weaver.adapters.serve import OnPlan, check_allow, check_on_plan, for_call, serve
-from weaver.api import Weaver
-from weaver.errors import SettingsError, require
-from weaver.scheduler import check_count
+from weaver.api import Weaver, runtime_of
+from weaver.errors import SettingsError, check_count, require
 
 require("haystack", "haystack")
 
@@ -65,10 +64,10 @@ class WeaverRanker:
         return await asyncio.to_thread(self.run, documents, scope, top_k)
 
     def to_dict(self) -> dict[str, Any]:
-        given = self.weaver._given
+        given = runtime_of(self.weaver).given
         names = sorted(given.model_fields_set - {"input_price"})  # which only `replay` takes
         settings = {name: getattr(given, name) for name in names}
-        settings["text"] = self.weaver._reader._text
+        settings["text"] = runtime_of(self.weaver).reader.text
         urls = {"engine": given.engine, "store": given.store}
         secret = {name: url for name, url in urls.items() if "@" in url or "password=" in url}
         secret |= {"salt_key": given.salt_key.get_secret_value()} if given.salt_key else {}
@@ -94,6 +93,8 @@ class WeaverRanker:
             raise SettingsError(
                 f"weaver: format version {version!r}; this release reads {_VERSION}"
             )
+        if "kv_replay" in settings and not os.environ.get("WEAVER_KV_EVENTS"):
+            settings.setdefault("kv_events", "")  # a dump of version 1 may have the first alone
         weaver = Weaver(**{name: _loaded(value) for name, value in settings.items()})
         return cls(weaver, **{name: _loaded(value) for name, value in fields.items()})
 

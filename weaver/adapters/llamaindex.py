@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
 from weaver.adapters.serve import OnPlan, check_allow, check_on_plan, for_call, serve
-from weaver.api import Weaver
-from weaver.errors import LoggableError, require
+from weaver.api import Weaver, runtime_of
+from weaver.errors import require
 
 require("llama_index.core", "llamaindex")
 
@@ -44,11 +44,11 @@ class WeaverPostprocessor(BaseNodePostprocessor):
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
         for key in _changing(nodes):
-            cause = LoggableError(
+            cause = (
                 f"the LLM sees the metadata {key!r}, which changes between queries;"
                 " add it to the nodes' excluded_llm_metadata_keys"
             )
-            self.weaver._faults.note("cannot reuse some nodes", cause)
+            runtime_of(self.weaver).faults.note("cannot reuse some nodes", cause)
         plan = serve(
             self.weaver,
             nodes,

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from weaver.api import Weaver
+from weaver.api import Weaver, runtime_of
 from weaver.errors import LoggableError, SettingsError
 from weaver.inputs.items import as_list
 from weaver.planner.permission import Allow
@@ -23,21 +23,22 @@ def serve(
     allow: Allow,
 ) -> Plan[T]:
     """Plan and record a request. A fault in one of the caller's functions does not fail it."""
+    runtime = runtime_of(weaver)
     try:
-        context = scope(), prefix()
+        frame = runtime.frame(scope(), prefix())
     except Exception as error:
         # With its scope unknown, a request can neither use nor add to any scope's history.
         cause = LoggableError(f"finding the scope or prefix raised {type(error).__name__}")
-        plan = weaver._fall_back(
+        plan = runtime.items.fall_back(
             as_list(items), error if isinstance(error, LoggableError) else cause
         )
     else:
-        plan = weaver._plan(items, *context, allow=allow, record=True)
+        plan = runtime.items.plan(items, frame, allow=allow, record=True)
     if on_plan is not None:
         try:
             on_plan(plan)
         except Exception as error:
-            weaver._faults.note("went on after on_plan failed", error)
+            runtime.faults.note("went on after on_plan failed", error)
     return plan
 
 

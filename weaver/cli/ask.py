@@ -38,7 +38,7 @@ def ask(
         str | None, typer.Argument(help="Without one, questions are read a line at a time.")
     ] = None,
     mode: Annotated[
-        Mode, typer.Option(help="Retrieve; preload it all; or preload packs and retrieve.")
+        Mode, typer.Option(help="rag retrieves; cag preloads it all; hybrid does some of each.")
     ] = Mode.rag,
     engine: options.EngineName = "embedded",
     model: options.Model = None,

@@ -18,7 +18,7 @@ def doctor(
     prompts: Annotated[
         list[Path] | None, typer.Option(help="A prompt, or a log of them. Repeat it for more.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="One of the server's. [the first]")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to probe. [the first]")] = None,
 ) -> None:
     """Say why a prefix cache misses, from probes of a server or from real prompts."""
     if url is None and not prompts:

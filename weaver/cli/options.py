@@ -33,8 +33,8 @@ Corpus = Annotated[Path | None, typer.Option(help="The chunks' lengths, as JSON 
 CacheTokens = Annotated[int | None, typer.Option(help="KV cache size. [400000]")]
 BlockSize = Annotated[int | None, typer.Option(help="Tokens in a block. [16]")]
 HeadTokens = Annotated[int | None, typer.Option(help="Tokens before the chunks. [64]")]
-TailTokens = Annotated[int | None, typer.Option(help="Tokens after them. [48]")]
-WindowTokens = Annotated[int | None, typer.Option(help="The longest prompt.")]
+TailTokens = Annotated[int | None, typer.Option(help="Tokens after the chunks. [48]")]
+WindowTokens = Annotated[int | None, typer.Option(help="The model's context window.")]
 ChunkTokens = Annotated[
     int, typer.Option(min=1, max=10**9, help="The length of a chunk that has none.")
 ]

@@ -11,6 +11,7 @@ from weaver.cli.output import warn
 from weaver.core.batch import plan_batch
 from weaver.core.request import Request
 from weaver.inputs.items import ASSUMED_TOKENS
+from weaver.replay.lane import planner_for, serve
 from weaver.replay.trace import Trace
 
 
@@ -35,7 +36,7 @@ def plan(
     opened = options.open_trace(locals())
     if bridge and (batch or opened.settings.policy != "best"):
         warn("--bridge has no effect here: it needs the policy best, and no --batch")
-        opened.settings = opened.settings.model_copy(update={"bridge": 0})
+        opened.settings = opened.settings.but(bridge=0)
     for id_, request, order in (_at_once if batch else _one_by_one)(opened):
         print(json.dumps({"id": id_, "chunks": [request.items[rank] for rank in order]}))
     for note in opened.notes:
@@ -43,11 +44,10 @@ def plan(
 
 
 def _one_by_one(trace: Trace) -> Iterator[tuple[object, Request, list[int]]]:
-    policy = trace.settings.new_policy(for_trace=True)
+    planner = planner_for(trace.settings)
     for row in trace:
-        request, order = policy.choose(row.request)
-        policy.record(request, order)
-        yield row.id, request, order
+        decision = serve(planner, row.request)
+        yield row.id, decision.request, decision.order
 
 
 def _at_once(trace: Trace) -> Iterator[tuple[object, Request, list[int]]]:

@@ -33,13 +33,12 @@ def replay(
         str | None, typer.Option(help="Only this one, beside retrieval and oracle. [all]")
     ] = None,
     engine: Annotated[
-        str | None,
-        typer.Option(help="A hosted API, for its bill; or a URL, for its cache."),
+        str | None, typer.Option(help="A hosted API, for its bill; or a URL, for its cache.")
     ] = None,
     input_price: Annotated[
-        float | None, typer.Option(help="Its price for a million prompt tokens. [1]")
+        float | None, typer.Option(help="The API's price for a million prompt tokens. [1]")
     ] = None,
-    replicas: Annotated[int | None, typer.Option(help="Also spread it over so many.")] = None,
+    replicas: Annotated[int | None, typer.Option(help="Also try this many replicas.")] = None,
     pin: options.Pin = None,
     bridge: options.Bridge = None,
     window_tokens: options.WindowTokens = None,
@@ -56,12 +55,9 @@ def replay(
     """Say what weaver would save on a trace, from a model of vLLM's prefix cache."""
     opened = options.open_trace(locals())
     hosted = opened.settings.rules is not None
+    no_best = policy and opened.settings.policy not in ("best", "retrieval")
     for idle, flag, need in (
-        (
-            bridge and policy and opened.settings.policy not in ("best", "retrieval"),
-            "--bridge",
-            "the policy best",
-        ),
+        (bridge and no_best, "--bridge", "the policy best"),
         (sweep and hosted, "--sweep", "an engine of your own"),
         (replicas and hosted, "--replicas", "an engine of your own"),
         (input_price is not None and not hosted, "--input-price", "a hosted API in --engine"),

@@ -33,14 +33,15 @@ def serve(
         list[str] | None, typer.Option(help="Your chunks' tag: doc, docs/doc, or doc@id if ranked.")
     ] = None,
     tenant_header: Annotated[
-        str | None, typer.Option(help="It names the tenant. [X-Tenant-ID]")
+        str | None, typer.Option(help="The header that names the tenant. [X-Tenant-ID]")
     ] = None,
     store: Annotated[str | None, typer.Option(help="A Valkey or Redis URL, or a file.")] = None,
     route_header: Annotated[
         str | None, typer.Option(help="The header by which a router upstream pins a request.")
     ] = None,
     replicas: Annotated[
-        str | None, typer.Option(help="That header's values: their number, or a list with commas.")
+        str | None,
+        typer.Option(help="The values of --route-header: a count, or a list with commas."),
     ] = None,
     references: Annotated[
         bool, typer.Option("--references", help="Shorten a chunk that is in the history.")

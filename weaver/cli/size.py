@@ -23,10 +23,12 @@ _GB = 10**9
 def size(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a config.json.")],
     gpu_gb: Annotated[float | None, typer.Option(help="The memory of all its GPUs.")] = None,
-    weights_gb: Annotated[float | None, typer.Option(help="In place of the estimate.")] = None,
+    weights_gb: Annotated[float | None, typer.Option(help="The weights' size. [estimated]")] = None,
     kv_dtype: Annotated[str | None, typer.Option(help=f"{', '.join(BYTES)}. [the model's]")] = None,
     docs: Annotated[Path | None, typer.Option(help="A corpus: text and Markdown.")] = None,
-    corpus_tokens: Annotated[int | None, typer.Option(min=0, help="Or its length.")] = None,
+    corpus_tokens: Annotated[
+        int | None, typer.Option(min=0, help="Or the corpus's length.")
+    ] = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
     config: options.Config = None,

@@ -31,7 +31,7 @@ def plan_batch(
     """
     numbering = Numbering()
     chunks = [
-        numbering((r.context, *r.lead), r.keys[pin:], r.lengths[pin:])  # by rank, less the pin
+        numbering((r.context, *r.history), r.keys[pin:], r.lengths[pin:])  # by rank, less the pin
         for r in requests
     ]
     leaves = [_Group(frozenset(some), index) for index, some in enumerate(chunks)]

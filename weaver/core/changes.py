@@ -1,7 +1,7 @@
 """What one worker tells the others. An `Erasure` is such a change too."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from weaver.core.request import Erasure, Request
 
@@ -21,10 +21,4 @@ class Restarted(NamedTuple):
     replica: str | None
 
 
-class Noted(NamedTuple):
-    """For a layer above the scheduler: numbers and hashes that JSON can hold."""
-
-    values: list[Any]
-
-
-Change = Recorded | Cancelled | Restarted | Noted | Erasure
+Change = Recorded | Cancelled | Restarted | Erasure

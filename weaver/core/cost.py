@@ -21,3 +21,17 @@ class Cost:
         """The cost if the engine holds what is predicted with probability `trust`, else nothing."""
         warm = self(total, cached)
         return warm if trust == 1 else trust * warm + (1 - trust) * self(total, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """How a hosted API caches, and what it charges for that."""
+
+    minimum: int  # tokens in the shortest prefix that is cached
+    seconds: float  # for which it is held after its last use
+    read: float  # the price of a cached token, where a plain one costs 1
+    write: float = 1.0
+    markers: int = 0  # that a request may have; 0 if the provider caches by itself
+    lookback: int = 0  # places before a marker at which an earlier write is still found
+    sightings: int = 1  # requests that a provider must see before it caches a prefix by itself
+    step: int = 1  # hits come in multiples of it

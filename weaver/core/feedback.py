@@ -1,10 +1,8 @@
 """Corrects the tree from the cached tokens that the engine reports."""
 
 from collections import deque
-from collections.abc import Sequence
 
-from weaver.core.request import Request
-from weaver.core.tree import Tree
+from weaver.core.caches.model import CacheModel, Record
 
 SAMPLES = 64
 """Recent hits and misses, from which the horizon is learned."""
@@ -16,6 +14,8 @@ CLOSE = 16
 """Tokens that count as one block, for an engine that has smaller ones."""
 DRIFT, HEAD_DRIFT = 0.25, 64
 """How far out a length may be where it is estimated: a share of it, and tokens of the head."""
+MEMORY = 0.8
+"""The weight that earlier reports keep in the trust, at each new one."""
 
 
 class Feedback:
@@ -30,7 +30,8 @@ class Feedback:
         self._samples: deque[tuple[int, bool]] = deque(maxlen=SAMPLES)  # an age; was it a hit?
         self._head_hits = False  # whether a head alone is long enough to be reported
         self._zeros = 0
-        self.followed = False  # the engine's events tell each eviction, so no horizon is needed
+        self.trust = 1.0
+        """The share of a predicted match that the engine has lately held. Bridges heed it."""
 
     @property
     def silent(self) -> bool:
@@ -38,15 +39,16 @@ class Feedback:
         return self._zeros >= SILENT
 
     def observe(
-        self,
-        tree: Tree,
-        request: Request,
-        order: Sequence[int],
-        number: int,
-        predicted: int,
-        reported: int,
-    ) -> int | None:
-        """Take the report on insert `number`. Return the first place on its path that missed."""
+        self, cache: CacheModel, record: Record, predicted: int, reported: int, followed: bool
+    ) -> bool:
+        """Take the report on a record. Return whether a predicted hit was missed.
+
+        If the engine's events are `followed`, they tell each eviction, so no horizon is needed.
+        """
+        tree, request, order, number = cache.tree, record.request, record.order, record.end.born
+        if (hoped := predicted - request.head - tree.block) > 0:  # a head is always there
+            share = min(max(reported - request.head, 0) / hoped, 1)
+            self.trust = MEMORY * self.trust + (1 - MEMORY) * share
         old = [node for node in tree.path(request, order) if node.born < number]
         ends = [min(request.head + node.reach, predicted) for node in old]
         slack = max(tree.block, CLOSE) + (0 if request.exact else HEAD_DRIFT)
@@ -70,12 +72,13 @@ class Feedback:
                 self._samples.append((number - old[missed].before, False))
             # An engine evicts a prompt's end first. It now holds this path again, but no branch.
             tree.drop_branches(old[missed], number)
+            cache.missed(record, missed)
         elif tree.horizon and reported > predicted * (1 + drift) + slack and request.exact:
             self._samples.append((tree.horizon + 1, True))  # the tree let go of it too soon
-        if self.followed:
+        if followed:
             self._samples.clear()
         tree.horizon = self._horizon()
-        return missed
+        return missed is not None
 
     def _horizon(self) -> int | None:
         best, most, excess = None, MARGIN - 1, 0

@@ -1,185 +1,91 @@
-"""The policies, behind one seam: order, record, cancel, forget."""
+"""The `Policy` seam: in what order, given a cache model? A policy holds no cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal
 
-from weaver.core.feedback import Feedback
-from weaver.core.greedy import PathTrie
-from weaver.core.marks import Marks
-from weaver.core.oracle import oracle
+from weaver.core.caches.model import CacheModel
+from weaver.core.cooccurrence import Cooccurrence
 from weaver.core.request import Erasure, Request
 from weaver.core.search import search
-from weaver.core.tail import Companions
-from weaver.core.tree import Node, Tree
 
 PolicyName = Literal["retrieval", "sorted", "greedy", "best", "oracle"]
 
 
-@dataclass(slots=True)
-class Receipt:
-    """What `cancel` needs to take a record back."""
-
-    issuer: object  # not the policy itself, which a kept receipt would keep alive
-    request: Request
-    order: Sequence[int]
-    end: Node
-    number: int = -1
-    written: Sequence[tuple[Node, float]] = ()
-
-
 class Policy:
-    """The baseline, `retrieval`: it keeps the tree, and leaves the order alone."""
+    """As it stands, this is `retrieval`, which leaves the order alone. Replicas share one."""
 
-    def __init__(self, capacity: int, block: int, pin: int) -> None:
-        self.tree = Tree(capacity, block)
-        self._pin = pin
-        self._token = object()
-        self.feedback = Feedback()
-        self.marks: Marks | None = None  # for a hosted API
-
-    def order(self, request: Request) -> list[int]:
-        """Return every rank once, in prompt order. The pinned ones end it, the best one last."""
-        size = len(request.keys)
-        pin = min(self._pin, size)
-        if self.marks is not None and request.head + request.tokens < self.marks.rules.minimum:
-            return [*range(pin, size), *reversed(range(pin))]  # no order of it is ever cached
-        order = self._open(request, pin)
-        if len(order) < size - pin:
-            order = self._finish(request, order, sorted({*range(pin, size)}.difference(order)))
-        if pin:
-            order.extend(reversed(range(pin)))
-        return order
-
-    def choose(self, request: Request) -> tuple[Request, list[int]]:
-        """For simulations, which need no permission: the request as it is sent, and its order."""
-        if self.marks is None:
-            return self._choose(request)
-        self.marks.advance(request.time)
-        request, order = self._choose(request)
-        return self.marked(request, order), order
-
-    def reach(self, request: Request) -> int:
-        """Return the tokens that `order` would match, at a part of its cost."""
-        if self.tree.start(request) is None:
-            return self.tree.match(request, ())
-        pin = min(self._pin, len(request.keys))
-        return self.tree.match(request, self._open(request, pin) or range(pin, len(request.keys)))
-
-    def share(self, other: Self) -> None:
-        """Use what `other` learns of the traffic, which is the same for every replica."""
-
-    def marked(self, request: Request, order: Sequence[int]) -> Request:
-        """Return the request with its cache markers, if the engine takes any."""
-        marks = self.marks
-        return request if marks is None else replace(request, marks=marks.place(request, order))
-
-    def predict(self, request: Request, order: Sequence[int]) -> int:
-        """Return the tokens that the engine would reuse."""
-        marks = self.marks
-        return self.tree.match(request, order) if marks is None else marks.cached(request, order)
-
-    def record(self, request: Request, order: Sequence[int]) -> Receipt:
-        receipt = Receipt(self._token, request, order, self.tree.insert(request, order))
-        if self.marks is not None:
-            receipt.written = self.marks.record(request, order)
-        return receipt
-
-    def cancel(self, receipt: Receipt) -> None:
-        if receipt.issuer is self._token:
-            for node, until in receipt.written:
-                if node.seen == receipt.end.born:
-                    node.until = until
-            self.tree.cancel(receipt.request, receipt.order, receipt.end)
-
-    def forget(self, erasure: Erasure) -> set[int]:
-        return self.tree.forget(erasure)
-
-    def observe(self, receipt: Receipt, predicted: int, reported: int) -> bool:
-        """Correct the tree from the engine's report. Return whether a predicted hit was missed."""
-        if receipt.issuer is not self._token:
-            return False
-        request, order, number = receipt.request, receipt.order, receipt.end.born
-        missed = self.feedback.observe(self.tree, request, order, number, predicted, reported)
-        if missed is not None and self.marks is not None:
-            self.marks.missed(request, order, missed)
-        return missed is not None
-
-    def _choose(self, request: Request) -> tuple[Request, list[int]]:
-        return request, self.order(request)
-
-    def _open(self, request: Request, pin: int) -> list[int]:
-        """Choose the ranks that start the prompt."""
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        """Choose the ranks that start the prompt, from rank `pin` on."""
         return []
 
-    def _finish(self, request: Request, first: list[int], rest: list[int]) -> list[int]:
+    def finish(
+        self, cache: CacheModel, request: Request, first: list[int], rest: list[int]
+    ) -> list[int]:
+        """Return `first`, and then `rest`, which is given in rank order."""
         return first + rest
+
+    def learn(self, request: Request) -> int:
+        """Take note of a recorded request. Return the number that `unlearn` takes."""
+        return -1
+
+    def unlearn(self, number: int) -> None: ...
+
+    def forget(self, erasure: Erasure, keys: set[int]) -> None:
+        """Forget all that was learned of those keys, or of the erasure's whole scope."""
 
 
 class Sorted(Policy):
     """One fixed order for all requests, with no regard to the cache."""
 
-    def _open(self, request: Request, pin: int) -> list[int]:
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
         return sorted(range(pin, len(request.keys)), key=request.names.__getitem__)
 
 
 class Greedy(Policy):
-    def __init__(self, capacity: int, block: int, pin: int) -> None:
-        super().__init__(capacity, block, pin)
-        self._paths = PathTrie()
-        self.tree = Tree(capacity, block, self._paths)
+    """CacheWeaver's: walk down the tree, and take the best-ranked child each time."""
 
-    def _open(self, request: Request, pin: int) -> list[int]:
-        first = self._paths.greedy(request, pin)
-        ranked = range(pin, len(request.keys))
-        return first if self.tree.match(request, first) > self.tree.match(request, ranked) else []
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        tree, keys, ranked = cache.tree, request.keys, range(pin, len(request.keys))
+        node, rest, first = tree.start(request), list(ranked), []
+        while node and (rank := next((r for r in rest if keys[r] in node.children), -1)) >= 0:
+            rest.remove(rank)
+            first.append(rank)
+            node = node.children[keys[rank]]
+        return first if tree.match(request, first) > tree.match(request, ranked) else []
 
 
 class Oracle(Policy):
-    def _open(self, request: Request, pin: int) -> list[int]:
-        return oracle(self.tree, request, pin)
+    """The order with the most cached tokens, whatever the search takes."""
 
-
-class Exact(Policy):
-    """The oracle's very orders, at the cost of a search."""
-
-    def _open(self, request: Request, pin: int) -> list[int]:
-        return search(self.tree, request, pin, budget=None)
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        return search(cache.tree, request, pin, budget=None)
 
 
 class Best(Policy):
-    """The oracle's match for this request, then a tail for the requests to come."""
+    """The oracle's match for this request, and then an order for the requests to come."""
 
-    def __init__(self, capacity: int, block: int, pin: int) -> None:
-        super().__init__(capacity, block, pin)
-        self._companions = Companions()
+    def __init__(self) -> None:
+        self._counts = Cooccurrence()
 
-    def share(self, other: Self) -> None:
-        self._companions = other._companions
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        return search(cache.tree, request, pin)
 
-    def record(self, request: Request, order: Sequence[int]) -> Receipt:
-        receipt = Policy.record(self, request, order)
-        receipt.number = self._companions.add(request)
-        return receipt
-
-    def cancel(self, receipt: Receipt) -> None:
-        super().cancel(receipt)
-        if receipt.issuer is self._token:
-            self._companions.remove(receipt.number)
-
-    def forget(self, erasure: Erasure) -> set[int]:
-        keys = super().forget(erasure)
-        self._companions.forget(erasure, keys)
-        return keys
-
-    def _open(self, request: Request, pin: int) -> list[int]:
-        return search(self.tree, request, pin)
-
-    def _finish(self, request: Request, first: list[int], rest: list[int]) -> list[int]:
+    def finish(
+        self, cache: CacheModel, request: Request, first: list[int], rest: list[int]
+    ) -> list[int]:
         # No later request gains from chunks that follow a conversation, or never fill a block.
-        if request.lead or request.head % self.tree.block + request.tokens < self.tree.block:
+        block = cache.tree.block
+        if len(rest) == 1 or request.history or request.head % block + request.tokens < block:
             return first + rest
-        return self._companions.arrange(request, first, rest)
+        return self._counts.arrange(request, first, rest)
+
+    def learn(self, request: Request) -> int:
+        return self._counts.add(request)
+
+    def unlearn(self, number: int) -> None:
+        self._counts.remove(number)
+
+    def forget(self, erasure: Erasure, keys: set[int]) -> None:
+        self._counts.forget(erasure, keys)
 
 
 POLICIES: dict[PolicyName, type[Policy]] = {

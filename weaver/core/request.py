@@ -1,23 +1,24 @@
 """One request, as the planner sees it."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 Context = tuple[Hashable, Hashable]
 """A scope and a prefix. Prompts share tokens only within one context."""
 
 
-class Room(NamedTuple):
-    """Where a hosted API's cache markers can go."""
+class BreakpointLimits(NamedTuple):
+    """Where a hosted API's cache breakpoints can go. A place is an index into the prompt's path:
+    0 is the head, and then come the history and the chunks.
+    """
 
     free: int = 4  # how many may be added
     given: Sequence[int] = ()  # places that the caller has marked
     barred: Sequence[int] = ()  # places with no block to put one on
 
 
-_ANYWHERE = Room()
+ANYWHERE = BreakpointLimits()
 
 
 @dataclass(slots=True)
@@ -28,10 +29,10 @@ class Request:
     keys: Sequence[int]
     lengths: Sequence[int]
     ids: Sequence[int | None]
-    names: Sequence[Any]  # only compared, by the `sorted` policy, and never kept
+    names: Sequence[Any]  # texts, or else ids: for the `sorted` policy and listeners; never kept
     head: int
     tail: int
-    lead: Sequence[tuple[int, int]] = ()
+    history: Sequence[tuple[int, int]] = ()
     """Keys and lengths of earlier messages, which stand in this order between head and chunks."""
     items: Sequence[Any] = ()
     """The caller's objects, which only bridging keeps."""
@@ -40,50 +41,33 @@ class Request:
     """The last so many chunks were not retrieved, but added by a bridge."""
     exact: bool = False
     """Whether the head and the lengths were counted with the engine's tokenizer."""
-    room: Room = _ANYWHERE
-    marks: Sequence[int] = ()
-    """The places on the path that have a cache marker."""
+    limits: BreakpointLimits = ANYWHERE
+    breakpoints: Sequence[int] = ()
+    """The places that have a cache marker."""
+    given: Context = (None, None)
+    """The scope and the prefix as the caller gave them, for listeners."""
+    tokens: int = field(init=False)
+    """From the end of the head to the end of the last chunk."""
 
-    @property
-    def tokens(self) -> int:
-        """The tokens from the end of the head to the end of the last chunk."""
-        total = sum(self.lengths)
-        return total + sum(length for _, length in self.lead) if self.lead else total
+    def __post_init__(self) -> None:
+        self.tokens = sum(self.lengths) + (sum(n for _, n in self.history) if self.history else 0)
 
     @property
     def prompt_tokens(self) -> int:
         return self.head + self.tokens + self.tail
 
     def flattened(self, order: Sequence[int]) -> "tuple[Request, Sequence[int]]":
-        """Return the same prompt, with the lead as so many more chunks."""
+        """Return the same prompt, with the history as so many more chunks."""
         size = len(self.keys)
-        keys, lengths = zip(*self.lead, strict=True)
+        keys, lengths = zip(*self.history, strict=True)
         flat = replace(
             self,
             keys=[*self.keys, *keys],
             lengths=[*self.lengths, *lengths],
             ids=[*self.ids, *[None] * len(keys)],
-            lead=(),
+            history=(),
         )
         return flat, [*range(size, size + len(keys)), *order]
-
-    def without(
-        self, order: Sequence[int], erasures: "Iterable[Erasure]"
-    ) -> "tuple[Request, Sequence[int]] | None":
-        """Return what may be recorded of this request, served in `order`, after `erasures`.
-
-        That is the chunks before the first erased one. The rest still takes up room, as tail.
-        """
-        relevant = [erasure for erasure in erasures if erasure.covers(self.context)]
-        if any(erasure.whole_scope for erasure in relevant):
-            return None
-        keys = {erasure.key for erasure in relevant}
-        ids = {erasure.id for erasure in relevant} - {None}
-        kept = list(takewhile(lambda r: self.keys[r] not in keys and self.ids[r] not in ids, order))
-        places = {rank: place for place, rank in enumerate(sorted(kept))}
-        cut = self.only(list(places))
-        cut.tail += sum(self.lengths) - sum(cut.lengths)
-        return cut, [places[rank] for rank in kept]
 
     def only(self, ranks: Sequence[int]) -> "Request":
         """Return the request with just those chunks, which are given in rising order."""

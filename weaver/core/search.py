@@ -1,5 +1,7 @@
 """The cached path that is worth most to a request."""
 
+from collections.abc import Sequence
+
 from weaver.core.request import Request
 from weaver.core.tree import Node, Tree
 
@@ -18,11 +20,7 @@ def search(tree: Tree, request: Request, pin: int, budget: int | None = BUDGET) 
     if root is None:
         return []
     keys, head, block = request.keys, request.head, tree.block
-    # A set of ranks is a bit mask. A key has several ranks when texts are equal.
-    ranks: dict[int, int] = {}
-    for rank in range(pin, len(keys)):
-        key = keys[rank]
-        ranks[key] = ranks.get(key, 0) | 1 << rank
+    ranks = rank_masks(keys, pin)
     wanted = ranks.keys()
     visits = -1 if budget is None else budget + len(keys)
     everything = request.tokens
@@ -51,13 +49,21 @@ def search(tree: Tree, request: Request, pin: int, budget: int | None = BUDGET) 
             steps.sort(reverse=True)
             stack += steps
 
-    path = []
-    while best is not root and best.parent is not None:
-        path.append(best.key)
-        best = best.parent
-    order = []
-    for key in reversed(path):
-        mask = ranks[key]
-        ranks[key] = mask & (mask - 1)
-        order.append((mask & -mask).bit_length() - 1)
-    return order
+    return [] if best is root else [take_rank(ranks, node.key) for node in best.path_from(root)]
+
+
+def rank_masks(keys: Sequence[int], pin: int = 0) -> dict[int, int]:
+    """Return each key's ranks from `pin` on, as a bit mask. Equal texts give a key several."""
+    ranks: dict[int, int] = {}
+    bit = 1 << pin
+    for key in keys[pin:]:
+        ranks[key] = ranks[key] | bit if key in ranks else bit
+        bit += bit
+    return ranks
+
+
+def take_rank(ranks: dict[int, int], key: int) -> int:
+    """Take the key's best rank out of its mask."""
+    mask = ranks[key]
+    ranks[key] = mask & (mask - 1)
+    return (mask & -mask).bit_length() - 1

@@ -29,7 +29,7 @@ class Node:
         self.held = held  # tokens of the blocks that end inside it, and at least 1
         self.reach = reach  # tokens from the end of the head to its last resident one
         self.ids: tuple[int, ...] = ()
-        self.kind = 0  # this and the next are for `Marks`
+        self.kind = 0  # this and the next are the cache model's own
         self.until = 0.0
 
     def follow(self, keys: Iterable[int]) -> "Node":
@@ -41,6 +41,14 @@ class Node:
                 break
             node = child
         return node
+
+    def path_from(self, top: "Node") -> "list[Node]":
+        """Return the nodes that lead from `top` down to this one, without `top`."""
+        path, node = [], self
+        while node is not top and node.parent is not None:
+            path.append(node)
+            node = node.parent
+        return path[::-1]
 
 
 class Index(Protocol):
@@ -59,8 +67,8 @@ class Tree:
     children. Eviction therefore meets only leaves, and only a leaf is ever partly resident.
     """
 
-    def __init__(self, capacity: int, block: int, index: Index | None = None) -> None:
-        self._index = index
+    def __init__(self, capacity: int, block: int) -> None:
+        self.index: Index | None = None
         self.capacity = capacity
         self.block = block
         self.used = 0
@@ -75,7 +83,7 @@ class Tree:
     def start(self, request: Request) -> Node | None:
         """Return the node that the request's first chunk would follow, if it is there."""
         node = self._top.children.get(request.context)
-        for key, _ in request.lead:
+        for key, _ in request.history:
             node = node and node.children.get(key)
         return node
 
@@ -84,7 +92,7 @@ class Tree:
         node = self._top.children.get(request.context)
         if node is None:
             return 0
-        if request.lead:
+        if request.history:
             request, order = request.flattened(order)
         keys, lengths, matched = request.keys, request.lengths, 0
         for rank in order:
@@ -96,10 +104,10 @@ class Tree:
         return max(request.head + min(node.reach, matched), 0) // self.block * self.block
 
     def path(self, request: Request, order: Sequence[int]) -> list[Node]:
-        """Return the nodes that the prompt starts with: its root, its lead and its chunks."""
+        """Return the nodes that the prompt starts with: its root, its history and its chunks."""
         nodes, node = [], self._top
-        lead = (key for key, _ in request.lead)
-        for key in (request.context, *lead, *(request.keys[rank] for rank in order)):
+        history = (key for key, _ in request.history)
+        for key in (request.context, *history, *(request.keys[rank] for rank in order)):
             if (child := node.children.get(key)) is None:
                 break
             nodes.append(node := child)
@@ -107,7 +115,7 @@ class Tree:
 
     def insert(self, request: Request, order: Sequence[int]) -> Node:
         """Note a served prompt. Return the node of its tail, which `cancel` takes."""
-        if request.lead:
+        if request.history:
             request, order = request.flattened(order)
         keys, lengths, ids, head = request.keys, request.lengths, request.ids, request.head
         block, used = self.block, self.used
@@ -144,9 +152,8 @@ class Tree:
             node = child
 
         # The question and the answer are never matched, but they take up room.
-        end = Node(
-            None, None, born, -(-(head + reach + request.tail) // block) * block - covered, 0
-        )
+        tail = -(-(head + reach + request.tail) // block) * block - covered
+        end = Node(None, None, born, tail, 0)
         recency = self._recency
         if end.held:
             recency[end] = None
@@ -154,8 +161,8 @@ class Tree:
             recency[node] = None
         for node in reversed(old):
             recency.move_to_end(node)
-        if self._index is not None:
-            self._index.add(new)
+        if self.index is not None:
+            self.index.add(new)
         self.used = used + end.held
         if self.used > self.capacity:
             self._evict()
@@ -172,7 +179,7 @@ class Tree:
         if end.born == self.inserts:
             self._restore()
         self._evicted, self._resized = [], []
-        if request.lead:
+        if request.history:
             request, order = request.flattened(order)
         if end in self._recency:
             self._remove([end])
@@ -254,8 +261,8 @@ class Tree:
             self.used += node.held
             if node.parent is not None:
                 node.parent.children[node.key] = node
-        if self._index is not None:
-            self._index.add([node for node in reversed(self._evicted) if node.parent is not None])
+        if self.index is not None:
+            self.index.add([node for node in reversed(self._evicted) if node.parent is not None])
         for node, held, reach in reversed(self._resized):
             self.used += held - node.held
             node.held, node.reach = held, reach
@@ -272,8 +279,8 @@ class Tree:
             if node.parent is not None:
                 del node.parent.children[node.key]
         self.used -= freed
-        if self._index is not None:
-            self._index.remove([node for node in nodes if node.parent is not None])
+        if self.index is not None:
+            self.index.remove([node for node in nodes if node.parent is not None])
 
 
 def _descend(tops: list[Node]) -> list[Node]:

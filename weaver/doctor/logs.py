@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from weaver.errors import WeaverError
-from weaver.formats import providers
+from weaver.formats.content import unmarked
 from weaver.support.encoding import read_text
 
 MAX_FILE_BYTES = 64 << 20
@@ -98,7 +98,7 @@ def _parts(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if fields.get(name):
             yield f"the {name.replace('_', ' ')}", str(fields[name])
     if isinstance(tools := fields.get("tools"), list) and tools:
-        lines = (json.dumps(tool, ensure_ascii=False) for tool in providers.unmarked(tools))
+        lines = (json.dumps(tool, ensure_ascii=False) for tool in unmarked(tools))
         yield "the tools", "\n".join(lines)
     for name in ("system", "instructions", "system_instruction", "systeminstruction"):
         if fields.get(name):
@@ -119,7 +119,7 @@ def _text(content: Any) -> str:
         return "" if content is None else str(content)
     fields = _folded(content)
     inner = next((fields[name] for name in ("content", "parts", "text") if fields.get(name)), None)
-    return _text(inner) if inner else json.dumps(providers.unmarked(content), ensure_ascii=False)
+    return _text(inner) if inner else json.dumps(unmarked(content), ensure_ascii=False)
 
 
 def _folded(fields: dict[str, Any]) -> dict[str, Any]:

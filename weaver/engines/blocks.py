@@ -2,11 +2,11 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 import torch
+from cachetools import FIFOCache
 
 
 class BlockCache:
@@ -18,12 +18,8 @@ class BlockCache:
 
     def __init__(self, capacity: int, block: int) -> None:
         self._block = block
-        self._most = capacity // block
-        self._blocks: OrderedDict[bytes, torch.Tensor] = OrderedDict()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(block.nbytes for block in self._blocks.values())
+        self.blocks: FIFOCache[bytes, torch.Tensor] = FIFOCache(capacity // block)
+        """A block counts as new whenever it is stored again, but not when it is only read."""
 
     def load(self, ids: Sequence[int], salt: str | None) -> torch.Tensor | None:
         """Return the KV of the longest cached start of `ids`."""
@@ -32,21 +28,16 @@ class BlockCache:
 
     def find(self, ids: Sequence[int], salt: str | None) -> list[torch.Tensor]:
         """Return the same as its blocks, which are not copied."""
-        keys = takewhile(self._blocks.__contains__, self._keys(ids, salt))
-        return [self._blocks[key] for key in keys]
+        keys = takewhile(self.blocks.__contains__, self._keys(ids, salt))
+        return [self.blocks[key] for key in keys]
 
     def store(self, ids: Sequence[int], salt: str | None, kv: torch.Tensor) -> None:
-        keys = list(self._keys(ids, salt))[: self._most]
-        for key in keys:  # so that making room does not evict this prompt's own start
-            if key in self._blocks:
-                self._blocks.move_to_end(key)
-        for index, key in reversed(list(enumerate(keys))):
-            if key not in self._blocks:
-                if len(self._blocks) >= self._most:
-                    self._blocks.popitem(last=False)
-                # A copy, since a view would keep the whole prompt's KV alive.
-                self._blocks[key] = kv.narrow(-2, index * self._block, self._block).clone()
-            self._blocks.move_to_end(key)
+        keys = list(self._keys(ids, salt))[: int(self.blocks.maxsize)]
+        held = [self.blocks.pop(key, None) for key in keys]  # so that making room spares these
+        for index, (key, block) in reversed(list(enumerate(zip(keys, held, strict=True)))):
+            if block is None:  # a copy, since a view would keep the whole prompt's KV alive
+                block = kv.narrow(-2, index * self._block, self._block).clone()
+            self.blocks[key] = block
 
     def _keys(self, ids: Sequence[int], salt: str | None) -> Iterator[bytes]:
         key = hashlib.sha256(ascii(salt).encode()).digest()

@@ -1,11 +1,72 @@
-"""From a URL to the kind of server that is there."""
+"""From a URL to the kind of server that is there, and what each kind tells of its cache."""
 
-from weaver.engines.http import Connection
-from weaver.engines.llamacpp import LlamaCppServer
+import json
+import re
+from typing import ClassVar
+
+from weaver.engines.http import QUICK, Connection
 from weaver.engines.protocol import EngineError
-from weaver.engines.server import Server
-from weaver.engines.sglang import SglangServer
-from weaver.engines.vllm_server import VllmServer
+from weaver.engines.server import Server, size
+
+
+class VllmServer(Server):
+    kind, title = "vllm", "vLLM"
+    remedies: ClassVar[dict[str, str]] = {
+        "caching": "--enable-prefix-caching",
+        "reports": "--enable-prompt-tokens-details",
+        "block": "--block-size",
+    }
+
+    def _describe(self) -> None:
+        line = re.search(r"^vllm:cache_config_info\{.*", self.http.find("metrics"), re.MULTILINE)
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', line[0] if line else ""))
+        sizes = {name: int(value) for name, value in labels.items() if value.isdecimal()}
+        self.block_size = size(sizes.get("block_size"))
+        blocks = sizes.get("num_gpu_blocks", 0) * (self.block_size or 0)
+        self.cache_tokens = size(sizes.get("kv_cache_size_tokens") or blocks)
+        self.caching = {"True": True, "False": False}.get(labels.get("enable_prefix_caching", ""))
+        version = re.search(r'"version":\s*"([^"]*)"', self.http.find("version"))
+        self.version = version[1] if version else None
+
+
+class SglangServer(Server):
+    """Its radix cache is a block cache with blocks of one page."""
+
+    kind, title = "sglang", "SGLang"
+    remedies: ClassVar[dict[str, str]] = {
+        "caching": "no --disable-radix-cache",
+        "reports": "--enable-cache-report",
+        "block": "--page-size",
+    }
+
+    def _describe(self) -> None:
+        info = json.loads(
+            self.http.find("server_info") or self.http.find("get_server_info") or "{}"
+        )
+        self.version = info.get("version")
+        self.block_size = size(info.get("page_size"))
+        self.cache_tokens = size(info.get("max_total_num_tokens"))
+        self.window = self.window or size(info.get("context_length"))
+        if "disable_radix_cache" in info:
+            self.caching = not info["disable_radix_cache"]
+
+
+class LlamaCppServer(Server):
+    """It keeps whole prompts: one in each slot, and more in host memory."""
+
+    kind, title = "llama.cpp", "llama.cpp"
+    remedies: ClassVar[dict[str, str]] = {"caching": "--cache-prompt"}
+
+    def _describe(self) -> None:
+        props = json.loads(self.http.find("props") or "{}")
+        self.version = props.get("build_info")
+        self.block_size = 1
+        self.window = size(props.get("default_generation_settings", {}).get("n_ctx"))
+        self.cache_tokens = size((self.window or 0) * props.get("total_slots", 1))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.http.post("tokenize", {"content": text}, QUICK)["tokens"])
+
 
 _OWNERS = {"vllm": VllmServer, "sglang": SglangServer, "llamacpp": LlamaCppServer}
 

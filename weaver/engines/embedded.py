@@ -14,11 +14,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from weaver.engines import kvfile
 from weaver.engines.blocks import BlockCache
-from weaver.engines.protocol import EngineError, Messages, Usage
+from weaver.engines.protocol import Engine, EngineError, Messages, Usage
 from weaver.errors import first_line
 
 
-class EmbeddedEngine:
+class EmbeddedEngine(Engine):
     """Serves one request at a time, on a GPU if there is one.
 
     The default capacity takes up to 1.5 GB for SmolLM2-135M on a CPU.
@@ -26,9 +26,7 @@ class EmbeddedEngine:
 
     def __init__(self, model: str, *, cache_tokens: int = 32_768, block_size: int = 16) -> None:
         self.kind, self.model = "embedded", model
-        self.url: str | None = None
-        self.block_size: int | None = block_size
-        self.cache_tokens: int | None = cache_tokens
+        self.block_size, self.cache_tokens = block_size, cache_tokens
         self._blocks = BlockCache(cache_tokens, block_size)
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         # Half precision is slow on most CPUs.
@@ -42,23 +40,21 @@ class EmbeddedEngine:
             raise EngineError(f"cannot load the model {model}: {first_line(error)}") from error
         if not self.tokenizer.chat_template:
             raise EngineError(f"{model} has no chat template; choose an instruction-tuned model")
-        if any(
-            type(each) is not DynamicLayer for each in DynamicCache(config=network.config).layers
-        ):
+        if {*map(type, DynamicCache(config=network.config).layers)} - {DynamicLayer}:
             raise EngineError(f"{model} has layers without full attention; serve it with vLLM")
         self.network = network.to(self._device).eval()
         renamed = "cache" in inspect.signature(network.forward).parameters  # later in 5.x
         self._kv_argument = "cache" if renamed else "past_key_values"
-        self.window: int | None = network.config.get_text_config().max_position_embeddings
+        self.window = network.config.get_text_config().max_position_embeddings
         self._preloaded: tuple[str | None, list[int], torch.Tensor] | None = None
         ends = network.generation_config.eos_token_id
         self.ends = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
     def count(self, text: str) -> int:
-        return len(self._encode(text))
+        return len(self.encode(text))
 
     def tokenize(self, messages: Messages) -> list[int]:
-        return self._encode(self.spell(messages))
+        return self.encode(self.spell(messages))
 
     def spell(self, messages: Messages) -> str:
         """Return the prompt as the model reads it."""
@@ -81,7 +77,7 @@ class EmbeddedEngine:
             cached = held.shape[-2]
             for layer, (keys, values) in enumerate(held):
                 kv.update(keys[None], values[None], layer)
-        return self._forward(ids[cached:], kv)[0], kv, cached
+        return self.forward(ids[cached:], kv)[0], kv, cached
 
     def preload(self, messages: Messages, cache_salt: str | None, file: Path | None = None) -> None:
         """Hold one prompt's KV outside the block cache, where nothing evicts it.
@@ -97,13 +93,6 @@ class EmbeddedEngine:
             if file is not None:
                 kvfile.write(file, self._origin(messages), whole)
         self._preloaded = cache_salt, ids, whole
-
-    def likelihood(self, messages: Messages, answer: str) -> float:
-        ids, gold = self.tokenize(messages), self._encode(answer)
-        self.check_window(len(ids), len(gold))
-        first, kv, _ = self.prefill(ids)
-        logits = torch.cat([first[None], self._forward(gold, kv, len(gold))[:-1]])
-        return float(logits.float().log_softmax(-1)[range(len(gold)), gold].mean())
 
     def stream(
         self, messages: Messages, *, max_tokens: int, cache_salt: str | None = None
@@ -126,7 +115,7 @@ class EmbeddedEngine:
                     sent = len(text)
                 if len(answer) >= max_tokens:
                     break
-                token = int(self._forward([token], kv).argmax())
+                token = int(self.forward([token], kv).argmax())
         except GeneratorExit:  # the caller left, and the prompt's KV is as good as ever
             self._keep(ids + answer, cache_salt, kv)
             raise
@@ -155,12 +144,12 @@ class EmbeddedEngine:
         text = [dict(message) for message in messages]
         return kvfile.Origin.of(kvfile.weights(self.network), text, self.tokenize(messages))
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
 
     @torch.no_grad()
-    def _forward(self, ids: Sequence[int], kv: DynamicCache, last: int = 1) -> torch.Tensor:
+    def forward(self, ids: Sequence[int], kv: DynamicCache, last: int = 1) -> torch.Tensor:
         """Return the logits after each of the `last` tokens."""
         tensor = torch.tensor([ids], device=self._device)
         try:

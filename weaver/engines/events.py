@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
+from cachetools import FIFOCache
+
 from weaver.engines.protocol import EngineError
 from weaver.errors import require
 
@@ -32,7 +34,7 @@ class Break(Enum):
 class Subscriber:
     """An endpoint that starts with @ is bound, for a vLLM that connects to it."""
 
-    def __init__(self, endpoint: str, replay: str, warn: Callable[[Exception], None]) -> None:
+    def __init__(self, endpoint: str, replay: str, warn: Callable[[str], None]) -> None:
         self._zmq = zmq = require("zmq", "events")
         self._replay, self._warn = replay, warn
         self._context = zmq.Context()
@@ -49,7 +51,8 @@ class Subscriber:
             self.close()
             raise EngineError(f"cannot use {endpoint}: {error.strerror}") from error
         self._next = 0
-        self._seen: dict[int, int] = {}  # a hash of each of the latest messages, by its number
+        # A hash of each message by its number: of more than vLLM replays, and than a socket queues.
+        self._seen: FIFOCache[int, int] = FIFOCache(16_384)
         self._heard = -HEARTBEAT
         self._answers = True
 
@@ -92,12 +95,11 @@ class Subscriber:
         if number > self._next:
             yield Break.LOST
         self._next, self._seen[number] = number + 1, hash(payload)
-        if len(self._seen) > 16_384:  # more than vLLM replays, and than a socket queues
-            del self._seen[next(iter(self._seen))]
         yield decode(payload)
 
     def _restart(self) -> Break:
-        self._next, self._seen = 0, {}
+        self._next = 0
+        self._seen.clear()
         return Break.RESTARTED
 
     def _ask(self, first: int) -> dict[int, bytes] | None:
@@ -117,7 +119,7 @@ class Subscriber:
                 messages[number] = payload
                 self._heard = time.monotonic()
         if self._answers:
-            self._warn(EngineError(f"no KV events come from {self._replay}"))
+            self._warn(f"no KV events come from {self._replay}")
         self._answers = False
         return messages or None
 

@@ -6,26 +6,24 @@ from contextlib import closing
 from typing import Any
 
 from weaver.engines import http
-from weaver.engines.chat import Step, openai_steps, timed
-from weaver.engines.protocol import EngineError, Messages, Usage
+from weaver.engines.chat import timed
+from weaver.engines.protocol import Engine, EngineError, Messages, Usage
 from weaver.errors import first_line, require
-from weaver.formats import providers, usage
+from weaver.formats import chat, providers
+from weaver.formats.messages import Messages as AnthropicFormat
+from weaver.formats.wire import Json
 from weaver.inputs.tokens import estimate
 
 DEEPSEEK_URL = "https://api.deepseek.com"
 RETRIES = 2
 
 
-class Hosted:
-    url: str | None = None
-    window: int | None = None
-    cache_tokens: int | None = None
-
+class Hosted(Engine):
     def __init__(self, kind: str, model: str | None) -> None:
         if not model:
             raise EngineError(f"--engine {kind} needs --model")
         self.kind, self.model = kind, model
-        self.block_size: int | None = providers.PROVIDERS[kind].step
+        self.block_size = providers.PROVIDERS[kind].step
         self._maker = maker = kind.partition("-")[0]
         self._key = f"{maker.upper()}_API_KEY"
         key = os.environ.get(self._key, "").strip()
@@ -50,42 +48,35 @@ class Hosted:
         self, messages: Messages, *, max_tokens: int, cache_salt: str | None = None
     ) -> Generator[str | Usage, None, None]:
         request = providers.request(self.kind, messages, cache_salt) | {"model": self.model}
-        steps = {"anthropic": self._anthropic, "gemini": self._gemini}.get(
-            self._maker, self._openai
-        )
+        send = {"anthropic": self._anthropic, "gemini": self._gemini}.get(self._maker, self._openai)
+        wire = AnthropicFormat() if self._maker == "anthropic" else chat.Chat()
         try:
-            yield from timed(self._maker, steps(request, max_tokens))
+            yield from timed(self._maker, wire, send(request, max_tokens))
         except EngineError:
             raise
         except Exception as error:
             raise self._explained(error) from error
 
-    def likelihood(self, messages: Messages, answer: str) -> float:
-        raise EngineError(f"{self._maker} gives no likelihood for an answer")
-
     def close(self) -> None:
         self._client.close()
 
-    def _anthropic(self, request: dict[str, Any], limit: int) -> Iterator[Step]:
+    def _anthropic(self, request: dict[str, Any], limit: int) -> Iterator[Json]:
         with self._client.messages.create(**request, max_tokens=limit, stream=True) as events:
-            for event in events:
-                text = getattr(getattr(event, "delta", None), "text", None)
-                counts = usage.read(event) if event.type == "message_start" else None
-                token = event.type == "content_block_delta"
-                yield Step(text, token, counts, last=event.type == "message_stop")
+            yield from (event.model_dump() for event in events)
 
-    def _gemini(self, request: dict[str, Any], limit: int) -> Iterator[Step]:
+    def _gemini(self, request: dict[str, Any], limit: int) -> Iterator[Json]:
         request["config"]["max_output_tokens"] = limit
         with closing(self._client.models.generate_content_stream(**request)) as events:
             for event in events:
                 last = any(each.finish_reason for each in event.candidates or ())
-                yield Step(event.text, counts=usage.read(event), last=last)
+                choice = {"text": event.text, "finish_reason": last}  # as a completion's
+                yield {"choices": [choice], "usage": event.usage_metadata}
 
-    def _openai(self, request: dict[str, Any], limit: int) -> Iterator[Step]:
+    def _openai(self, request: dict[str, Any], limit: int) -> Iterator[Json]:
         request["max_tokens" if self._maker == "deepseek" else "max_completion_tokens"] = limit
         request |= {"stream": True, "stream_options": {"include_usage": True}}
         with self._client.chat.completions.create(**request) as events:
-            yield from openai_steps(event.model_dump() for event in events)
+            yield from (event.model_dump() for event in events)
 
     def _explained(self, error: Exception) -> EngineError:
         """The SDKs share no exception types, but their names and fields agree well enough."""

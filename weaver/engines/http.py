@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import httpx
 
 from weaver.engines.protocol import EngineError
 from weaver.errors import first_line
+from weaver.formats.sse import EventStream
 
 TIMEOUT = httpx.Timeout(300, connect=5)
 """Seconds of silence. A long prompt on a CPU can take minutes to give its first token."""
@@ -52,16 +54,12 @@ class Connection:
             self.explained(),
             self._client.stream("POST", path, timeout=TIMEOUT, **_json(body)) as response,
         ):
-            # Split as bytes: `iter_lines` also breaks at U+2028 and others that JSON leaves bare.
-            pending = b""
-            for data in self._checked(response).iter_bytes():
-                *lines, pending = (pending + data).split(b"\n")
-                for line in lines:
-                    if not line.startswith(b"data:"):
-                        continue
-                    if line[5:].strip() == b"[DONE]":
+            stream = EventStream()
+            for piece in chain(self._checked(response).iter_bytes(), [b"\n"]):
+                for data in filter(None, map(stream.data, stream.feed(piece))):
+                    if data.strip() == stream.done:
                         return
-                    event = json.loads(line[5:])
+                    event = json.loads(data)
                     if event.get("error") or event.get("object") == "error":
                         raise EngineError(f"{self.name} failed: {message(event)}")
                     yield event

@@ -6,22 +6,30 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
+
+from cachetools import FIFOCache
 
 from weaver.core.tree import Node, Tree
 from weaver.engines.events import Event
-from weaver.hooks import Sent
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 PENDING = 60.0
 """Seconds after which a prompt that the engine has not reached is taken never to have come."""
 
 
 @dataclass(slots=True)
+class SentPrompt:
+    """Where a recorded prompt stands in the tree."""
+
+    head: int
+    number: int  # of its insert
+    path: Sequence[tuple[Node, int]]  # with the reach of each
+    cancelled: bool = False
+
+
+@dataclass(slots=True)
 class _Watch:
-    sent: Sent
+    sent: SentPrompt
     since: float
     stored: bool = False
 
@@ -38,20 +46,19 @@ class Mirror:
 
     def __init__(self, capacity: int, block: int) -> None:
         self._block = block
-        self._most = 2 * capacity // block + 1024
+        self._most = most = 2 * capacity // block + 1024
         self._keys: OrderedDict[Any, int] = OrderedDict()  # by vLLM's hash
         self._copies: dict[int, int] = {}
-        self._watched: OrderedDict[int, tuple[_Watch, int]] = OrderedDict()  # with its index
-        self._awaited: OrderedDict[int, list[_Watch]] = OrderedDict()  # by the prompt's last block
-        self._parents: OrderedDict[int, int] = OrderedDict()  # of our blocks, by their tokens
+        self._watched: FIFOCache[int, tuple[_Watch, int]] = FIFOCache(most)  # with its index
+        self._awaited: FIFOCache[int, list[_Watch]] = FIFOCache(most)  # by a prompt's last block
+        self._parents: FIFOCache[int, int] = FIFOCache(most)  # of our blocks, by their tokens
         self._cuts: list[tuple[Node, int, int]] = []
         self._deferred: set[int] = set()  # gone, but wanted by a prompt that is pending
         self._expired = 0  # the number of an insert
-        self._events = self._skipped = 0
         self.unconfirmed = 0
         """Prompts in a row whose blocks have not been seen."""
 
-    def watch(self, sent: Sent, tokens: Sequence[int], salt: str | None) -> None:
+    def watch(self, sent: SentPrompt, tokens: Sequence[int], salt: str | None) -> None:
         """Follow the blocks of a prompt that is on its way to the engine."""
         contents = list(self._contents(tokens))
         keys = list(_chain(0, contents, [(salt,) if salt else ()]))
@@ -59,23 +66,13 @@ class Mirror:
             return
         watch = _Watch(sent, time.monotonic())
         for index, key in enumerate(keys[: (sent.head + sent.path[-1][1]) // self._block]):
-            self._put(self._watched, key, (watch, index))
-        for parent, content in zip(keys, contents[1:], strict=False):
-            self._put(self._parents, content, parent)
+            self._watched[key] = watch, index
+        self._parents.update(zip(contents[1:], keys, strict=False))
         if keys[-1] in self._copies:
             watch.stored = True
         else:
-            self._put(self._awaited, keys[-1], [*self._awaited.get(keys[-1], ())[-63:], watch])
+            self._awaited[keys[-1]] = [*self._awaited.get(keys[-1], ())[-63:], watch]
             self.unconfirmed += 1
-
-    def apply(self, events: Iterable[Event]) -> None:
-        for event in events:
-            try:
-                followed = self._apply(event)
-            except (TypeError, LookupError):
-                followed = False
-            self._events += followed
-            self._skipped += not followed
 
     def clear(self) -> None:
         """The engine holds nothing. A prompt that it has yet to reach will still be stored."""
@@ -98,11 +95,6 @@ class Mirror:
         self._keys.clear()
         self._copies.clear()
 
-    def counts(self) -> tuple[int, int]:
-        """Return the events that were followed and skipped since the last call."""
-        counts, self._events, self._skipped = (self._events, self._skipped), 0, 0
-        return counts
-
     def correct(self, tree: Tree) -> None:
         """Take out of the tree what has gone since the last call."""
         cuts, expired, self._cuts, self._expired = self._cuts, self._expired, [], 0
@@ -110,6 +102,13 @@ class Mirror:
             tree.expire(expired)
         for cut in cuts:
             tree.cut(*cut)
+
+    def apply(self, event: Event) -> bool:
+        """Return whether the event could be followed."""
+        try:
+            return self._apply(event)
+        except (TypeError, LookupError):
+            return False
 
     def _apply(self, event: Event) -> bool:
         if event.get("medium") not in (None, "GPU") or event.get("group_idx"):
@@ -171,12 +170,6 @@ class Mirror:
     def _contents(self, tokens: Sequence[int]) -> Iterator[int]:
         for end in range(self._block, len(tokens) + 1, self._block):
             yield hash(tuple(tokens[end - self._block : end]))
-
-    def _put(self, table: OrderedDict[K, V], key: K, value: V) -> None:
-        table[key] = value
-        table.move_to_end(key)
-        if len(table) > self._most:
-            table.popitem(last=False)
 
 
 def _chain(key: int, contents: Iterable[int], extras: Sequence[Any]) -> Iterator[int]:

@@ -28,11 +28,11 @@ class Usage:
 
 class Engine(Protocol):
     kind: str
-    url: str | None
     model: str
-    block_size: int | None  # None where the engine does not tell
-    cache_tokens: int | None
-    window: int | None
+    url: str | None = None
+    block_size: int | None = None  # None where the engine does not tell
+    cache_tokens: int | None = None
+    window: int | None = None
 
     def count(self, text: str) -> int:
         """Return the length of `text` in the model's tokens."""
@@ -41,8 +41,5 @@ class Engine(Protocol):
         self, messages: Messages, *, max_tokens: int, cache_salt: str | None = None
     ) -> Generator[str | Usage, None, None]:
         """Yield the greedy answer piece by piece, then one Usage. Closing it stops the engine."""
-
-    def likelihood(self, messages: Messages, answer: str) -> float:
-        """Return the mean log probability of the tokens of `answer`, as the start of the reply."""
 
     def close(self) -> None: ...

@@ -1,21 +1,21 @@
 """Any server with OpenAI's routes. The kinds that tell more of themselves build on it."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, ClassVar
 
-from weaver.engines.chat import Step, openai_steps, timed
+from weaver.engines.chat import timed
 from weaver.engines.http import QUICK, Connection
-from weaver.engines.protocol import EngineError, Messages, Usage
+from weaver.engines.protocol import Engine, EngineError, Messages, Usage
 from weaver.formats import providers
-from weaver.inputs.items import Guess
-from weaver.inputs.tokens import estimate
+from weaver.formats.chat import Chat
+from weaver.inputs.tokens import Guess, estimate
 
 PAUSE = 30
 """Seconds for which lengths are estimated, once the server has failed to count one."""
 
 
-class Server:
+class Server(Engine):
     kind = "server"
     title = "an OpenAI-compatible server"
     remedies: ClassVar[dict[str, str]] = {}
@@ -23,12 +23,10 @@ class Server:
 
     def __init__(self, connection: Connection, entry: dict[str, Any]) -> None:
         """`entry` is the model's, from /v1/models."""
-        self._http = connection
-        self.url: str | None = connection.url
+        self.http = connection
+        self.url = connection.url
         self.model: str = entry["id"]
         self.window = size(entry.get("max_model_len"))
-        self.block_size: int | None = None
-        self.cache_tokens: int | None = None
         self.version: str | None = None
         self.caching: bool | None = None  # what the server says of its prefix cache
         self.tokenizes = True
@@ -39,8 +37,8 @@ class Server:
     def count(self, text: str) -> int:
         if self.tokenizes and time.monotonic() >= self._paused_until:
             try:
-                with self._http.explained():
-                    return len(self._encode(text))
+                with self.http.explained():
+                    return len(self.encode(text))
             except EngineError as error:  # if the server is down, a request will say so
                 self._paused_until = time.monotonic() + PAUSE
                 self.tokenizes = error.status not in (404, 405)  # a gateway may pass only /v1
@@ -52,8 +50,8 @@ class Server:
         """Return a whole prompt as the engine sees it, with the chat template."""
         given = {"tools": list(tools)} if tools else {}
         body = {"model": self.model, "messages": list(messages), **given}
-        with self._http.explained():
-            return list(self._http.post("tokenize", body, QUICK)["tokens"])
+        with self.http.explained():
+            return list(self.http.post("tokenize", body, QUICK)["tokens"])
 
     def stream(
         self, messages: Messages, *, max_tokens: int, cache_salt: str | None = None
@@ -62,29 +60,20 @@ class Server:
         body = request.pop("extra_body", {}) | request
         body |= {"model": self.model, "max_tokens": max_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        with self._http.explained():
-            yield from timed(self._http.name, self._steps(body))
+        with self.http.explained():
+            events = self.http.events("v1/chat/completions", body)
+            yield from timed(self.http.name, Chat(), events, whole=True)
         self._paused_until = 0
 
-    def likelihood(self, messages: Messages, answer: str) -> float:
-        raise EngineError(f"{self._http.name} gives no likelihood for an answer")
-
     def close(self) -> None:
-        self._http.close()
+        self.http.close()
 
     def _describe(self) -> None:
         """Ask for what /v1/models does not tell."""
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-        return list(self._http.post("tokenize", body, QUICK)["tokens"])
-
-    def _steps(self, body: dict[str, Any]) -> Iterator[Step]:
-        answered = False
-        for step in openai_steps(self._http.events("v1/chat/completions", body)):
-            answered |= bool(step.text or step.token)
-            yield step
-        yield Step(last=answered)  # the events ended as they should, with or without a reason
+        return list(self.http.post("tokenize", body, QUICK)["tokens"])
 
 
 def size(value: Any) -> int | None:

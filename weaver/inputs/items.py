@@ -2,12 +2,14 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from weaver.core.request import ANYWHERE, BreakpointLimits, Request
 from weaver.errors import LoggableError
 from weaver.inputs.keys import Keys
+from weaver.inputs.tokens import Guess
 
 T = TypeVar("T")
 
@@ -23,8 +25,19 @@ class Chunk:
     tokens: int | None = None
 
 
-class Guess(int):
-    """A length that stands in while the tokenizer cannot be reached. It is not remembered."""
+class Frame(NamedTuple):
+    """What stands around a request's chunks."""
+
+    scope: Hashable
+    prefix: Hashable
+    head: int
+    tail: int
+    history: Sequence[tuple[int, int]] = ()
+    limits: BreakpointLimits = ANYWHERE
+    measure: Callable[[str], int] | None = None
+    """Gives the length of a chunk's text with what the prompt puts around it."""
+    exact: Callable[[], bool] = bool
+    """Tells afterwards whether the engine's tokenizer counted it all. By default it did not."""
 
 
 ASSUMED_TOKENS = 200
@@ -56,26 +69,30 @@ class Reader:
         count: Callable[[str], int],
         text: Callable[[Any], str] | None,
         remembered: int,
-        keys: Keys | None = None,
+        keys: Keys,
     ) -> None:
-        self.keys = keys or Keys()
-        self._count = count
-        self._text = text
+        self.keys, self._count, self.text = keys, count, text
         self.guesses = 0  # so far
-        # A bounded, thread-safe table from a key to a list that holds the length once it is known.
+        # From a key to a list that holds the length once it is known. Unlike a cachetools cache,
+        # this is thread-safe and written in C, and it is asked for every chunk.
         self._cell: Callable[[int], list[int]] = functools.lru_cache(remembered)(lambda _: [])
 
-    def read(
-        self, items: Sequence[Any], measure: Callable[[str], int] | None = None
-    ) -> tuple[Sequence[int], Sequence[int], Sequence[int | None], Sequence[str]]:
-        """Return the keys, lengths, id keys and names (the text, or else the id) of `items`.
+    def request(self, items: Sequence[Any], frame: Frame) -> Request:
+        scope, prefix, head, tail, history, limits, measure, exact = frame
+        context = self.keys.context(scope, prefix)
+        keys, lengths, ids, names = self._read(items, measure)
+        request = Request(context, keys, lengths, ids, names, head, tail, history)
+        request.limits, request.exact, request.given = limits, exact(), (scope, prefix)
+        return request
 
-        `measure` gives the length of a text with what the prompt puts around it.
-        """
-        if self._text is None and measure is None and {*map(type, items)} <= {str}:
+    def _read(
+        self, items: Sequence[Any], measure: Callable[[str], int] | None
+    ) -> tuple[Sequence[int], Sequence[int], Sequence[int | None], Sequence[str]]:
+        """Return the keys, lengths, id keys and names (the text, or else the id) of `items`."""
+        if self.text is None and measure is None and {*map(type, items)} <= {str}:
             keys = list(map(hash, items))
-            cells = zip(map(self._cell, keys), items, strict=True)
-            lengths = [cell[0] if cell else self.count(text) for cell, text in cells]
+            cells = enumerate(map(self._cell, keys))
+            lengths = [cell[0] if cell else self.count(items[rank]) for rank, cell in cells]
             if self.keys.text is not hash:
                 keys = list(map(self.keys.text, items))
             return keys, lengths, [None] * len(keys), items
@@ -130,8 +147,8 @@ class Reader:
                 raise LoggableError(f"a Chunk's text is of type {type(text).__name__}, not str")
         else:
             text, id_, tokens = _fields(item)
-            if self._text is not None:
-                text = self._custom_text(self._text, item)
+            if self.text is not None:
+                text = self._custom_text(self.text, item)
         if text is None and id_ is None:
             raise LoggableError(
                 f"an item of type {type(item).__name__} has no text, content, page_content or id;"

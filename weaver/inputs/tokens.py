@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from weaver.errors import SettingsError, first_line, require
-from weaver.inputs.items import Guess
 
 Tokenizer = str | Callable[[str], Any]
+
+
+class Guess(int):
+    """A length that stands in while the tokenizer cannot be reached. It is not remembered."""
 
 
 def _kind(byte: int) -> int:

@@ -1,47 +1,45 @@
-"""Finds a bridge that a request may take. The caller's functions run outside the lock."""
+"""Which chunks a bridge may add. The caller's functions run outside the planner's lock."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from weaver.core.bridge import Bridge
-from weaver.core.shelf import Kept
+from weaver.core.candidates import Candidate
 from weaver.errors import LoggableError
 from weaver.inputs.items import Reader
+from weaver.support.faults import Faults
 
 Allow = Callable[[Any], object] | bool | None
+"""As the caller gives it."""
+Permit = Callable[[Candidate], bool]
 
 ATTEMPTS = 4
 """Searches for one request. Each leaves out all that was refused before."""
 
 
-def permitted(
-    search: Callable[[set[int]], Bridge | None],
-    allow: Allow,
-    reader: Reader,
-    note: Callable[[str, Exception], None],
-) -> Bridge | None:
-    verdicts: dict[Kept, bool] = {}
+def first_permitted(search: Callable[[set[int]], Bridge | None], permit: Permit) -> Bridge | None:
+    verdicts: dict[Candidate, bool] = {}
     for _ in range(ATTEMPTS):
-        bridge = search({kept.key for kept, verdict in verdicts.items() if not verdict})
+        bridge = search({each.key for each, verdict in verdicts.items() if not verdict})
         if bridge is None:
             break
-        for kept in bridge.added:
-            if kept not in verdicts:
-                try:
-                    verdicts[kept] = _unchanged(kept, reader) and _asks(allow, kept.item)
-                except Exception as error:
-                    verdicts[kept] = False
-                    note("did not add a chunk", error)
+        for each in bridge.added:
+            if each not in verdicts:
+                verdicts[each] = permit(each)
         if all(map(verdicts.__getitem__, bridge.added)):
             return bridge
     return None
 
 
-def _unchanged(kept: Kept, reader: Reader) -> bool:
-    """Whoever retrieved the object may have edited it since."""
-    key, id_ = reader.identify(kept.item)
-    return (id_ if key is None else key, id_) == (kept.key, kept.id)
+def permits(allow: Allow, reader: Reader, faults: Faults, candidate: Candidate) -> bool:
+    try:
+        key, id_ = reader.identify(candidate.item)  # whoever retrieved it may have edited it since
+        unchanged = (id_ if key is None else key, id_) == (candidate.key, candidate.id)
+        return unchanged and _asks(allow, candidate.item)
+    except Exception as error:
+        faults.note("did not add a chunk", error)
+        return False
 
 
 def _asks(allow: Allow, item: object) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from weaver.api import Weaver
+from weaver.api import Weaver, runtime_of
 from weaver.errors import SettingsError, require
 from weaver.settings import ProxySettings, load
 from weaver.support.faults import logger
@@ -48,4 +48,5 @@ def create_app(
     settings |= {"engine": behind.reachable(), "replicas": own.replicas or behind.urls, "bridge": 0}
     weaver = Weaver(**settings)
     tenant = next(iter(own.tenant_header), "X-Tenant-ID")
-    return Proxy(weaver, behind, Rewriter(weaver, found, own.references), tenant).application()
+    rewriter = Rewriter(runtime_of(weaver), found, own.references)
+    return Proxy(weaver, behind, rewriter, tenant).application()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import aiohttp
@@ -16,19 +15,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
-from weaver.api import Weaver
-from weaver.errors import LoggableError
+from weaver.api import Weaver, runtime_of
+from weaver.errors import PassThroughError
+from weaver.formats import format_at
 from weaver.proxy.exchange import Exchange
 from weaver.proxy.health import Health
 from weaver.proxy.upstream import Upstream
-from weaver.rewrite.body import MAX_DEPTH, TooDeepError, route_of
-from weaver.rewrite.chunks import PassThroughError
-from weaver.rewrite.rewriter import Rewriter, Rewritten
+from weaver.rewrite.body import TooDeepError
+from weaver.rewrite.rewriter import Caller, Rewriter, Rewritten
+from weaver.support.nesting import MAX_DEPTH
 from weaver.telemetry.metrics import Metrics
 
 MAX_BODY_BYTES = 64 << 20
-_COUNTING = 64
-"""Prompts that may wait for the tokenizer. Any more keep their estimates."""
+_KEY_HEADERS = "authorization", "x-api-key", "api-key"
 
 
 class RefusedError(Exception):
@@ -40,13 +39,11 @@ class Proxy:
         self, weaver: Weaver, upstream: Upstream, rewriter: Rewriter, tenant_header: str
     ) -> None:
         self._weaver, self._upstream, self._rewriter = weaver, upstream, rewriter
-        self._tenant_header = tenant_header
+        self._runtime, self._tenant_header = runtime_of(weaver), tenant_header
         self._asks_usage = True  # until the upstream refuses that field
         self._health = Health(weaver, upstream)
-        self._metrics = Metrics(weaver)
+        self._metrics = Metrics(weaver.stats)
         self._metrics.down.set_function(lambda: len(self._health.down))
-        self._counter = ThreadPoolExecutor(2, "weaver")
-        self._counting: set[asyncio.Future[None]] = set()
 
     def application(self) -> Starlette:
         async def health(_: Request) -> Response:
@@ -61,7 +58,7 @@ class Proxy:
                 watching = asyncio.create_task(self._health.watch())
                 yield
                 watching.cancel()
-            self._counter.shutdown(cancel_futures=True)
+            self._rewriter.close()
             self._weaver.close()
 
         routes = [Route("/healthz", health), Route("/metrics", metrics), Mount("", self)]
@@ -87,11 +84,8 @@ class Proxy:
         except RefusedError as error:
             status, message = error.args
             self._metrics.refused.labels(status).inc()
-            body = {
-                "type": "error",
-                "error": {"type": "proxy_error", "message": f"weaver: {message}"},
-            }
-            await JSONResponse(body, status)(scope, receive, send)
+            cause = {"type": "proxy_error", "message": f"weaver: {message}"}
+            await JSONResponse({"type": "error", "error": cause}, status)(scope, receive, send)
 
     def _rewrite(
         self, scope: Scope, raw: bytes, tried: list[str], usage: bool
@@ -99,13 +93,11 @@ class Proxy:
         """Return the request as it is rewritten, unless it passes through, and the body to send."""
         headers = Headers(scope=scope)
         try:
-            if (route := route_of(scope["method"], scope["path"])) is None:
+            if scope["method"] != "POST" or (wire := format_at(scope["path"])) is None:
                 raise PassThroughError("route")
-            key = "".join(
-                headers.get(name, "") for name in ("authorization", "x-api-key", "api-key")
-            )
-            tenant = headers.get(self._tenant_header)
-            request = self._rewriter.rewrite(route, raw, key, tenant, tried, usage)
+            key = "".join(headers.get(name, "") for name in _KEY_HEADERS)
+            caller = Caller(key, headers.get(self._tenant_header))
+            request = self._rewriter.rewrite(wire, raw, caller, tried, usage)
             return request, request.body
         except TooDeepError:
             raise RefusedError(400, f"the body nests more than {MAX_DEPTH} deep") from None
@@ -113,7 +105,7 @@ class Proxy:
             self._metrics.passed.labels(*error.args).inc()
             raw = error.body or raw
         except Exception as error:
-            self._weaver._faults.note("sent a request on as it came", error)
+            self._runtime.faults.note("sent a request on as it came", error)
             self._metrics.passed.labels("error").inc()
         return None, raw
 
@@ -122,9 +114,11 @@ class Proxy:
         start, tried, usage = time.perf_counter(), list[str](), self._asks_usage
         request, body = self._rewrite(scope, raw, tried, usage)
         while True:
-            replica = (request and request.plan.replica) or self._weaver._any_replica(tried) or ""
+            planned = request and request.plan.replica
+            replica = planned or self._runtime.planner.any_replica(tried) or ""
             if request is not None:
-                self._record(request)
+                self._metrics.after_history.inc(bool(request.parts.history))
+                self._rewriter.record(request)
             exchange = Exchange(self._weaver, self._metrics, request, send, start)
             spare = len(tried) + 1 < len(self._upstream.urls)
             outcome = await self._try(scope, body, replica, exchange, spare, usage)
@@ -152,7 +146,7 @@ class Proxy:
                 self._health.answered(replica)
                 if spare and response.status in (502, 503, 504):
                     return "failed"
-                if request and request.hide_usage and await _refuses_usage(response):
+                if request and request.reply.hide_usage and await _refuses_usage(response):
                     return "refused usage"
                 if not usage and response.status == 200:  # so the field was the fault
                     self._asks_usage = False
@@ -164,28 +158,11 @@ class Proxy:
                 return "failed"
             what = "cut its reply short" if begun else "timed out" if late else "gave no reply"
             message = f"the upstream {what} ({type(error).__name__})"
-            self._weaver._faults.note("failed a request", LoggableError(message))
+            self._runtime.faults.note("failed a request", message)
             if not begun:  # else the reply is left unfinished, so that the client sees it cut too
                 exchange.cancel()
                 raise RefusedError(504 if late else 502, message) from None
         return "done"
-
-    def _record(self, request: Rewritten) -> None:
-        weaver, plan, tally = self._weaver, request.plan, request.tally
-        self._metrics.after_history.inc(bool(tally.lead))
-        if plan._ticket is not None and not tally.guessed:
-            plan._ticket.whole = request.whole
-        weaver.record(plan)
-
-        def count() -> None:
-            try:
-                weaver._amend(plan, *tally.count(), request.whole)
-            except Exception as error:
-                weaver._faults.note("kept its estimates", error)
-
-        if tally.guessed and len(self._counting) < _COUNTING:
-            self._counting.add(job := asyncio.wrap_future(self._counter.submit(count)))
-            job.add_done_callback(self._counting.discard)
 
 
 async def _refuses_usage(response: aiohttp.ClientResponse) -> bool:

@@ -27,11 +27,11 @@ class Exchange:
         request, status = self.request, response.status
         if status != 200:
             self.cancel()
-        reply = Reply(request) if request and status == 200 else None
+        reply = request.reply if request and status == 200 else None
         own = [b"date", *[b"content-length", b"content-encoding"] * bool(request)]
         headers = passing(response.raw_headers, own)
         try:
-            if request and response.content_type != "text/event-stream":
+            if request and response.content_type != request.reply.stream.content_type:
                 last = reply.whole(await response.read()) if reply else await response.read()
                 await self._begin(status, [*headers, (b"content-length", b"%d" % len(last))])
             else:

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 import aiohttp
 
-from weaver.api import Weaver
-from weaver.errors import LoggableError
+from weaver.api import Weaver, runtime_of
 from weaver.proxy.upstream import Upstream
 
 PERIOD = 1.0
@@ -76,6 +75,5 @@ class Health:
             self._gone.add(replica)
         if self._several and replica not in self.down:
             self.down.add(replica)
-            cause = LoggableError(f"{replica} is not well")
-            self._weaver._faults.note("dropped a replica", cause)
+            runtime_of(self._weaver).faults.note("dropped a replica", f"{replica} is not well")
         self._weaver.set_replica(replica, up=not self._several, restarted=restarted)

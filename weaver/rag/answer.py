@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from weaver.api import Weaver
+from weaver.api import Weaver, runtime_of
 from weaver.engines.protocol import Engine, EngineError, Usage
 from weaver.formats.providers import PROVIDERS
 from weaver.inputs.tokens import estimate
@@ -40,7 +40,7 @@ class Answerer:
         elif own.kv_events and engine.url:
             link |= {"engine": engine.url, "kv_events": own.kv_events}
         self.weaver = Weaver(**(known | settings | link))
-        self.weaver._kind = engine.kind
+        runtime_of(self.weaver).engine_kind = engine.kind
         self._engine = engine
         self._max_tokens = max_tokens
         expected = min(max_tokens, 64)

@@ -1,34 +1,21 @@
 """What a hosted API would charge for a trace's prompts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
-from weaver.core.request import Request
-from weaver.replay.cache import Lane
+from weaver.core.request import BreakpointLimits, Request
+from weaver.replay.lane import Lane
 from weaver.replay.report import Bill, Terms
 from weaver.settings import Settings
 
 
-class MarkAll:
-    """The usual way: the retriever's order, with markers after the head and the last chunk."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._policy = settings.model_copy(update={"policy": "retrieval", "pin": 0}).new_policy()
-        self.cost = 0.0
-
-    def run(self, requests: Iterable[Request]) -> None:
-        policy, marks = self._policy, self._policy.marks
-        if marks is None or not marks.rules.markers:
-            return
-        for request in requests:
-            marks.advance(request.time)
-            order = range(len(request.keys))
-            sent = replace(request, marks=[0, len(request.lead) + len(order)])
-            self.cost += marks.price(sent, order, marks.cached(sent, order))
-            policy.record(sent, order)
+def marked_throughout(request: Request) -> Request:
+    """The usual way with a hosted API: cache markers after the head and after the last chunk."""
+    places = 0, len(request.history) + len(request.keys)
+    return replace(request, limits=BreakpointLimits(free=0, given=places))
 
 
-def bill(settings: Settings, before: Lane, after: Lane, usual: MarkAll) -> Bill | None:
+def bill(settings: Settings, before: Lane, after: Lane, usual: Lane) -> Bill | None:
     if (rules := settings.rules) is None:
         return None
 

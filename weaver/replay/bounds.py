@@ -20,7 +20,7 @@ class Recurrence:
             seen = self._seen.setdefault(request.context[0], set())
             self.computed += request.tail
             chunks = zip(request.keys, request.lengths, strict=True)
-            for key, length in ((None, request.head), *request.lead, *chunks):
+            for key, length in ((None, request.head), *request.history, *chunks):
                 if key not in seen:
                     seen.add(key)
                     self.computed += length
@@ -33,7 +33,7 @@ def spanning_tree(requests: Sequence[Request], block: int) -> int:
     all reuse together weighs no more than the heaviest spanning tree of the overlaps.
     """
     numbering = Numbering()
-    flat = [request.flattened(())[0] if request.lead else request for request in requests]
+    flat = [request.flattened(())[0] if request.history else request for request in requests]
     sets = [numbering(request.context, request.keys, request.lengths) for request in flat]
     overlaps = Overlaps(sets, numbering.weights)
     links, waiting = np.zeros(len(sets)), np.ones(len(sets), bool)

@@ -1,26 +1,28 @@
 """A trace over several replicas: the ways to choose an order and a replica."""
 
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 
-from weaver.core.policies import Policy
-from weaver.core.replicas import Replicas
 from weaver.core.request import Request
-from weaver.replay.cache import to_compute
+from weaver.planner.planner import Planner
+from weaver.replay.lane import charge, planner_for, serve
 from weaver.replay.report import Routing, share_saved
 from weaver.settings import Settings
 
 
 class _Way:
-    def __init__(self, replicas: Replicas) -> None:
-        self.replicas = replicas
-        self.requests, self.computed = [0] * len(replicas.names), [0] * len(replicas.names)
-        self.prompt = 0
+    """Either one planner chooses among all replicas, or each has a planner and they take turns."""
 
-    def serve(self, index: int, request: Request, order: Sequence[int]) -> None:
-        self.requests[index] += 1
-        self.computed[index] += to_compute(self.replicas.policies[index].tree, request, order)
-        self.prompt += request.prompt_tokens
-        self.replicas.record(index, request, order)
+    def __init__(self, planners: list[Planner], replicas: int) -> None:
+        self._turns = cycle(enumerate(planners))
+        self.requests, self.computed, self.prompt = [0] * replicas, [0] * replicas, 0
+
+    def serve(self, request: Request, order: Sequence[int] | None = None) -> None:
+        turn, planner = next(self._turns)
+        decision = serve(planner, request, order)
+        self.requests[turn + decision.replica] += 1
+        self.computed[turn + decision.replica] += charge(planner, decision).computed
+        self.prompt += decision.request.prompt_tokens
 
 
 class Fleet:
@@ -29,22 +31,23 @@ class Fleet:
     """
 
     def __init__(self, settings: Settings) -> None:
-        names, size, block = settings.replicas, settings.cache_tokens, settings.block_size
-        whole = settings.model_copy(update={"cache_tokens": size * len(names)})
-        self._planner = whole.new_policy(True)
-        blind = "retrieval", "round_robin", "by_prefix"
-        self._ways = {way: _Way(Replicas(lambda: Policy(size, block, 0), names)) for way in blind}
-        self._ways["joint"] = _Way(Replicas(lambda: settings.new_policy(True), names))
+        names, blind = settings.replicas, settings.but(policy="retrieval", pin=0)
+        self._orders = planner_for(settings, cache_tokens=settings.cache_tokens * len(names))
+        planners = {
+            way: [planner_for(blind) for _ in names] for way in ("retrieval", "round_robin")
+        }
+        planners["by_prefix"] = [planner_for(blind, replicas=names)]
+        planners["joint"] = [planner_for(settings, replicas=names)]
+        self._ways = {way: _Way(some, len(names)) for way, some in planners.items()}
 
     def run(self, requests: Iterable[Request]) -> None:
         plain, turns, prefix, joint = self._ways.values()
         for request in requests:
-            plain.serve(plain.replicas.rotate(), request, range(len(request.keys)))
-            self._planner.record(*(chosen := self._planner.choose(request)))
-            turns.serve(turns.replicas.rotate(), *chosen)
-            prefix.serve(prefix.replicas.pick(*chosen), *chosen)
-            index = joint.replicas.pick(request)
-            joint.serve(index, *joint.replicas.policies[index].choose(request))
+            ordered = serve(self._orders, request)
+            plain.serve(request)
+            turns.serve(ordered.request, ordered.order)
+            prefix.serve(ordered.request, ordered.order)
+            joint.serve(request)
 
     def outcomes(self) -> dict[str, Routing]:
         before = sum(next(iter(self._ways.values())).computed)

@@ -4,11 +4,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from weaver.core.policies import Policy
 from weaver.core.request import Request
-from weaver.core.tree import Tree
 from weaver.prompt import Layout as Name
-from weaver.replay.cache import to_compute
+from weaver.replay.lane import Lane, planner_for, serve
 from weaver.replay.report import Layout
 from weaver.replay.trace import TraceRequest
 from weaver.settings import Settings
@@ -27,26 +25,23 @@ def compare(
     sessions = [(row.request.context[0], row.session) for row in trace if row.session is not None]
     if len(set(sessions)) == len(sessions):
         return {}
-    shape = settings.cache_tokens, settings.block_size
-    settings = settings.model_copy(update={"window_tokens": settings.window_tokens})  # as given
-    chat = turn_tokens, settings.window_tokens
+    settings = settings.but(window_tokens=settings.window_tokens)  # so that it counts as given
     layouts = {}
     for name in get_args(Name):
-        before, _ = _serve(trace, name, Policy(*shape, 0), *chat)
-        after, prompt = _serve(trace, name, settings.new_policy(for_trace=True), *chat)
+        before, _ = _serve(trace, name, settings.but(policy="retrieval", pin=0), turn_tokens)
+        after, prompt = _serve(trace, name, settings, turn_tokens)
         layouts[name] = Layout(*(round(total / len(trace), 1) for total in (before, after, prompt)))
     return layouts
 
 
 def _serve(
-    trace: Sequence[TraceRequest], name: str, policy: Policy, turn_tokens: int, window: int
+    trace: Sequence[TraceRequest], name: str, settings: Settings, turn_tokens: int
 ) -> tuple[int, int]:
     """Return the tokens computed and sent. The planner is told what the builder would tell it."""
-    engine = Tree(policy.tree.capacity, policy.tree.block)
+    planner, engine = planner_for(settings), Lane(planner_for(settings, policy="retrieval"))
     histories: dict[Hashable, list[list[Part]]] = {}
-    computed = sent = 0
     for number, row in enumerate(trace):
-        whole = replace(row.request, lead=())
+        whole = replace(row.request, history=())
         session = whole.context[0], row.session
         turns = [] if row.session is None else histories.setdefault(session, [])
         while True:
@@ -55,24 +50,22 @@ def _serve(
             new = [rank for rank, key in enumerate(whole.keys) if key not in there]
             request = whole if len(new) == len(whole.keys) else whole.only(new)
             history = sum(length for _, length in past)
-            if not turns or request.prompt_tokens + history <= window:
+            if not turns or request.prompt_tokens + history <= settings.window_tokens:
                 break
             del turns[0]
 
         if name == "chunks_first":
             told = replace(request, tail=request.tail + history)
         else:
-            told = replace(request, lead=past)
-        told, order = policy.choose(told)
-        policy.record(told, order)
+            told = replace(request, history=past)
+        decision = serve(planner, told)
+        told, order = decision.request, decision.order
 
         chunks = [(told.keys[rank], told.lengths[rank]) for rank in order]
         parts = chunks + past if name == "chunks_first" else past + chunks
         prompt = Request(request.context, (), (), (), (), request.head, request.tail, parts)
-        computed += to_compute(engine, prompt, ())
-        sent += prompt.prompt_tokens
-        engine.insert(prompt, ())
+        engine.serve(prompt)
         # A turn is computed again as history: templates rewrite answers, and drop their reasoning.
         turn = hash((session, number)), turn_tokens
         turns.append([*chunks, turn] if name == "append_only" else [turn])
-    return computed, sent
+    return engine.computed.sum(), engine.prompt

@@ -1,4 +1,4 @@
-"""What a replay finds. `--json` prints these fields, and docs/replay.md describes them."""
+"""What a replay finds. `--json` prints these fields: see docs/reference/replay.md."""
 
 from dataclasses import dataclass, field
 

@@ -9,8 +9,8 @@ from weaver.core.policies import POLICIES, PolicyName
 from weaver.core.request import Request
 from weaver.errors import WeaverError
 from weaver.replay import advice, bill, bounds, layouts
-from weaver.replay.cache import Lane
 from weaver.replay.fleet import Fleet
+from weaver.replay.lane import Histogram, Lane, planner_for
 from weaver.replay.readers import Notes
 from weaver.replay.report import Assumed, Ceilings, Report, Size, share_saved
 from weaver.replay.timeline import Timeline
@@ -37,18 +37,18 @@ def replay(
 ) -> Report:
     notes = notes or Notes()
     chosen = "best" if settings.policy == "retrieval" else settings.policy
-    settings = settings.model_copy(update={"policy": chosen})
+    settings = settings.but(policy=chosen)
     if (rules := settings.rules) is not None:  # its cache has a time limit, and no size to sweep
         if batch:
             raise WeaverError("--batch is for an engine of your own, not a hosted API")
         sweep = False
-        settings = settings.model_copy(update={"block_size": rules.step, "replicas": ()})
-    usual = bill.MarkAll(settings)
+        settings = settings.but(block_size=rules.step, replicas=())
+    usual = _lane("retrieval", settings.cache_tokens, settings)
     fleet = Fleet(settings) if len(settings.replicas) > 1 else None
     capacity, wanted = settings.cache_tokens, {"retrieval", chosen, "oracle", *policies}
     lanes: dict[str, Lane] = {n: _lane(n, capacity, settings) for n in POLICIES if n in wanted}
     if settings.bridge and "best" in lanes:
-        lanes["unbridged"] = _lane("best", capacity, settings.model_copy(update={"bridge": 0}))
+        lanes["unbridged"] = _lane("best", capacity, settings.but(bridge=0))
     baseline = lanes["retrieval"]
     sizes = {max(round(capacity * factor), 1) for factor in SWEEP} - {capacity} if sweep else ()
     others = {n: (_lane("retrieval", n, settings), _lane(chosen, n, settings)) for n in sizes}
@@ -60,7 +60,8 @@ def replay(
     while stretch := list(islice(rows, _STRETCH)):
         requests = [row.request for row in stretch]
         costs = {name: lane.run(requests) for name, lane in lanes.items()}
-        usual.run(requests)
+        if rules is not None and rules.markers:
+            usual.run(map(bill.marked_throughout, requests))
         if fleet is not None:
             fleet.run(requests)
         for pair in others.values():
@@ -72,16 +73,13 @@ def replay(
             if room <= 0 or len(sample) == SAMPLE_REQUESTS:
                 break
             sample.append(row)
-            room -= len(row.chunks) + len(row.request.lead)
+            room -= len(row.chunks) + len(row.request.history)
             sample_cost += cost
         everything += requests if batch else ()
         advance(len(stretch))
 
     if batch:
-        start = time.perf_counter()
-        plan = [(everything[index], order) for index, order in plan_batch(everything, settings.pin)]
-        lanes["batch"] = _lane("retrieval", capacity, settings)
-        lanes["batch"].follow(plan, time.perf_counter() - start)
+        lanes["batch"] = _batch(everything, settings)
     if sweep:
         others[capacity] = baseline, lanes[chosen]
     if timeline.backwards:
@@ -128,8 +126,17 @@ def _assumed(settings: Settings, sample: list[TraceRequest], turn_tokens: int) -
 
 def _lane(name: PolicyName, capacity: int, settings: Settings) -> Lane:
     pin = 0 if name == "retrieval" else settings.pin
-    own = settings.model_copy(update={"policy": name, "cache_tokens": capacity, "pin": pin})
-    return Lane(own.new_policy(True), settings.cost)
+    return Lane(planner_for(settings, policy=name, cache_tokens=capacity, pin=pin))
+
+
+def _batch(requests: list[Request], settings: Settings) -> Lane:
+    lane, start = _lane("retrieval", settings.cache_tokens, settings), time.perf_counter()
+    plan = list(plan_batch(requests, settings.pin))
+    each = round(1e6 * (time.perf_counter() - start) / len(plan))
+    for index, order in plan:
+        lane.serve(requests[index], order)
+    lane.microseconds = Histogram([each])
+    return lane
 
 
 def _size(capacity: int, before: Lane, lane: Lane) -> Size:

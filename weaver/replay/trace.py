@@ -1,4 +1,4 @@
-"""A trace's requests, as the planner takes them. docs/traces.md gives the formats."""
+"""A trace's requests, as the planner takes them. docs/reference/traces.md gives the formats."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -127,7 +127,7 @@ class Trace:
             names,
             _own(self.head, row.get("headtokens"), self.settings.head_tokens, place),
             _own(self.tail, row.get("tailtokens"), self.settings.tail_tokens, place),
-            _lead(row, place) if "lead" in row and "weaverformat" in row else (),
+            _history(row, place) if "lead" in row and "weaverformat" in row else (),
             list(chunks),
         )
         id_, session, time = first(row, _ID), first(row, fields.SESSION), first(row, fields.TIME)
@@ -145,7 +145,7 @@ def _own(chosen: int | None, written: Any, default: int, place: str) -> int:
     return default if written is None else fields.count(written, "head_ or tail_tokens", place)
 
 
-def _lead(row: Fields, place: str) -> list[tuple[int, int]]:
+def _history(row: Fields, place: str) -> list[tuple[int, int]]:
     lead = row["lead"]
     if not (isinstance(lead, list) and all(isinstance(message, dict) for message in lead)):
         raise WeaverError(f'{place}: "lead" should be a list of objects with "id" and "tokens"')

@@ -7,12 +7,6 @@ _QUOTED = 60
 """Characters of a chunk by which a reference names it."""
 
 
-class PassThroughError(Exception):
-    """A request that is not fully understood. Its one argument is the reason, for the metrics."""
-
-    body: bytes | None = None  # to send in its place, if it had a field that is only for weaver
-
-
 class Known:
     """The chunks that stand in full earlier in a request, by their first words."""
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice, pairwise
 
-from weaver.errors import SettingsError
-from weaver.rewrite.chunks import Block, PassThroughError, Slot, labels
+from weaver.errors import PassThroughError, SettingsError
+from weaver.rewrite.chunks import Block, Slot, labels
 
 MAX_CHUNKS = 1000
 

@@ -2,18 +2,20 @@
 
 import functools
 import hashlib
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from weaver.api import Weaver
-from weaver.core.changes import Noted
-from weaver.formats import providers
-from weaver.rewrite.body import Turn
-from weaver.rewrite.chunks import Block, PassThroughError, Slot, labels
+from cachetools import LRUCache
+
+from weaver.errors import PassThroughError
+from weaver.formats.content import unmarked
+from weaver.formats.turns import Turn
+from weaver.rewrite.chunks import Block, Slot, labels
 from weaver.rewrite.citations import Citations
 from weaver.rewrite.finders import MAX_CHUNKS, Finder, listed
+from weaver.store.base import Store
+from weaver.store.entries import Note
 
 REMEMBERED = 50_000
 """Chunks in the messages that are remembered, as offsets and an order."""
@@ -28,18 +30,18 @@ class Found:
 
 
 class History:
-    def __init__(self, weaver: Weaver, finders: Sequence[Finder]) -> None:
-        self._weaver, self._finders = weaver, finders
-        self._memory: OrderedDict[bytes, tuple[Block, Sequence[int]]] = OrderedDict()
-        self._remembered = 0
+    def __init__(self, store: Store, finders: Sequence[Finder]) -> None:
+        self._store, self._finders = store, finders
+        self._memory: LRUCache[bytes, tuple[Block, Sequence[int]]]
+        self._memory = LRUCache(REMEMBERED, lambda entry: len(entry[0]))
 
     def find(self, turns: list[Turn], context: bytes, given: Any) -> Found:
         """`given` is the request's own list of its chunks, if it has one."""
-        while self._weaver._notes:  # from other workers
-            name, slots, order = self._weaver._notes.popleft()
-            self._keep(bytes.fromhex(name), tuple(map(Slot._make, slots)), order)
+        while self._store.notes:  # from other workers
+            name, slots, order = self._store.notes.popleft()
+            self._memory.setdefault(bytes.fromhex(name), (tuple(map(Slot._make, slots)), order))
         names = [
-            context := digest(context, turn.role, providers.unmarked(turn.rest()), text=turn.text)
+            context := digest(context, turn.role, unmarked(turn.rest()), text=turn.text)
             for turn in turns
         ]
         finders = self._finders if given is None else [functools.partial(listed, _chunks(given))]
@@ -54,8 +56,6 @@ class History:
                 continue
             if (block := known[0]) is None:
                 continue
-            if known[1] is not None:
-                self._memory.move_to_end(names[index])
             stays = not turn.instructs and _stays(
                 turn, block, known[1], turns[index + 1 : following]
             )
@@ -67,15 +67,8 @@ class History:
 
     def remember(self, name: bytes, block: Block, order: Sequence[int]) -> None:
         if name not in self._memory:
-            self._keep(name, block, order)
-            self._weaver._announce(Noted([name.hex(), block, order]))
-
-    def _keep(self, name: bytes, block: Block, order: Sequence[int]) -> None:
-        if name not in self._memory:
             self._memory[name] = block, tuple(order)
-            self._remembered += len(block)
-        while self._remembered > REMEMBERED:
-            self._remembered -= len(self._memory.popitem(last=False)[1][0])
+            self._store.publish(Note([name.hex(), block, order]))
 
 
 def digest(*values: Any, text: str = "") -> bytes:

@@ -1,138 +1,78 @@
 """A reply on its way back: its usage is read, and its citations get the client's labels."""
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Mapping
 from typing import Any
 
-from weaver.formats import usage
+from weaver.formats import read_usage
+from weaver.formats.wire import Json, Text, WireFormat, compact
 from weaver.rewrite.citations import Citations
-from weaver.rewrite.rewriter import Rewritten
-
-MAX_EVENT_BYTES = 16 << 20
-
-_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
-_DATA = re.compile(rb"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)(\r\n|\r|\n|\Z)")
 
 
 class Reply:
-    def __init__(self, request: Rewritten) -> None:
+    def __init__(
+        self, wire: WireFormat, labels: Mapping[str, str], quoted: Container[str], hide_usage: bool
+    ) -> None:
         self.cached: int | None = None
         self.started = False  # whether a token has come
         self.failed = False  # whether an error came before any
-        self._request = request
-        self._pending = bytearray()
-        self._citations: defaultdict[Any, Citations] = defaultdict(
-            lambda: Citations(request.labels, request.quoted)
-        )
-        self._latest: dict[str, Any] = {}
+        self._wire, self.stream = wire, wire.stream()
+        self.labels, self.hide_usage = labels, hide_usage
+        self._citations = defaultdict[Any, Citations](lambda: Citations(labels, quoted))
+        self._latest: Json = {}
 
     def whole(self, raw: bytes) -> bytes:
         self.started = True
         if (reply := _object(raw)) is None:
             return raw
-        self.cached, changed = usage.read(reply).cached, False
-        if self._request.labels:
-            places = [*map(_text_in, _objects(reply.get("choices")))]
-            places += ((block, "text") for block in _objects(reply.get("content")))
-            for number, (holder, field) in enumerate(places):
-                changed |= self._map(number, holder, field, last=True)
-        return _dumps(reply) if changed else raw
+        self.cached = read_usage(reply).cached
+        texts = enumerate(self._wire.texts(reply))
+        changed = sum(self._map(Text(n, text.holder, text.field, last=True)) for n, text in texts)
+        return compact(reply) if changed else raw
 
     def feed(self, data: bytes) -> bytes:
         """Return the events of a stream that are now complete."""
-        searched = max(len(self._pending) - 3, 0)
-        self._pending += data
-        out, at = [], 0
-        for end in _END.finditer(self._pending, searched):
-            out.append(self._event(bytes(self._pending[at : end.end()])))
-            at = end.end()
-        self._pending = self._pending[at:]
-        if len(self._pending) > MAX_EVENT_BYTES:
-            out.append(bytes(self._pending))
-            self._pending = bytearray()
-        return b"".join(out)
+        return b"".join(map(self._event, self.stream.feed(data)))
 
     def finish(self) -> bytes:
-        return self._event(bytes(self._pending)) + b"".join(self._held())
+        return self._event(bytes(self.stream.pending)) + self._held()
 
     def _event(self, raw: bytes) -> bytes:
-        labels = self._request.labels
-        counts = b'"usage"' in raw or b'"timings"' in raw
-        if self.started and not (labels or counts):
+        counts = any(map(raw.__contains__, self._wire.usage_marks))
+        if self.started and not (self.labels or counts):
             return raw
-        lines = list(_DATA.finditer(raw))
-        data = b"\n".join(line[1] for line in lines)
-        if (event := _object(data)) is None:
-            return b"".join(self._held()) + raw if data.strip() == b"[DONE]" else raw
-        if counts and (cached := usage.read(event).cached) is not None:
+        if (fields := _object(data := self.stream.data(raw))) is None:
+            return self._held() + raw if data.strip() == self.stream.done else raw
+        if counts and (cached := read_usage(fields).cached) is not None:
             self.cached = cached
-        kind, changed = event.get("type"), False
-        if event.get("error"):
+        if fields.get("error"):
             self.failed = not self.started
-        if event.get("error") or kind in ("content_block_stop", "message_delta", "message_stop"):
-            return b"".join(self._held()) + raw
-        if kind == "content_block_delta":
-            self.started, self._latest = True, event
-            if labels and isinstance(delta := event.get("delta"), dict):
-                changed = self._map(event.get("index"), delta, "text", last=False)
-        for choice in _objects(event.get("choices")):
-            holder, field = _text_in(choice)
-            last, self._latest = bool(choice.get("finish_reason")), event
-            said = holder.items() if field == "content" else [(field, holder.get(field))]
-            self.started |= last or any(value for name, value in said if name != "role")
-            if labels:
-                changed |= self._map(choice.get("index", 0), holder, field, last)
-        if self._request.hide_usage and event.get("usage") and not event.get("choices"):
+        if fields.get("error") or (event := self._wire.event(fields)).closes:
+            return self._held() + raw
+        if self.hide_usage and event.usage_only:
             return b""
-        if not changed:
-            return raw
-        return raw[: lines[0].start(1)] + _dumps(event) + raw[lines[-1].end(1) :]
+        self.started |= event.token
+        self._latest = fields if event.texts else self._latest
+        changed = sum(map(self._map, event.texts))
+        return self.stream.with_data(raw, compact(fields)) if changed else raw
 
-    def _map(self, index: Any, holder: dict[str, Any], field: str, last: bool) -> bool:
-        if not isinstance(old := holder.get(field) or "", str):
+    def _map(self, text: Text) -> bool:
+        if not (self.labels and isinstance(old := text.holder.get(text.field) or "", str)):
             return False
-        if (new := self._citations[index].feed(old, last)) != old:
-            holder[field] = new
+        if (new := self._citations[text.answer].feed(old, text.last)) != old:
+            text.holder[text.field] = new
         return new != old
 
-    def _held(self) -> Iterator[bytes]:
-        """Yield events for text that was held back in case it began a citation."""
-        latest = self._latest
-        for index, citations in self._citations.items():
-            if not (text := citations.feed("", last=True)):
-                continue
-            if "choices" not in latest:
-                event = latest | {"index": index, "delta": {"type": "text_delta", "text": text}}
-                yield b"event: content_block_delta\ndata: " + _dumps(event) + b"\n\n"
-                continue
-            chat = "delta" in latest["choices"][0]
-            choice = {"index": index, **({"delta": {"content": text}} if chat else {"text": text})}
-            event = {name: value for name, value in latest.items() if name != "usage"}
-            yield b"data: " + _dumps(event | {"choices": [choice]}) + b"\n\n"
+    def _held(self) -> bytes:
+        """Return events for text that was held back in case it began a citation."""
+        held = ((answer, each.feed("", last=True)) for answer, each in self._citations.items())
+        return b"".join(self._wire.text_event(self._latest, *each) for each in held if each[1])
 
 
-def _text_in(choice: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    if isinstance(inner := choice.get("delta", choice.get("message")), dict):
-        return inner, "content"
-    if "text" in choice:
-        return choice, "text"
-    choice["delta"] = inner = {}  # a last event may have none, and yet must bring what was held
-    return inner, "content"
-
-
-def _object(raw: bytes) -> dict[str, Any] | None:
+def _object(raw: bytes) -> Json | None:
     try:
         value = json.loads(raw)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def _objects(value: Any) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-
-def _dumps(value: dict[str, Any]) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()

@@ -2,65 +2,70 @@
 
 import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from weaver.core.changes import Cancelled, Change, Noted, Recorded, Restarted
+from weaver.core.changes import Cancelled, Change, Recorded, Restarted
 from weaver.core.request import Erasure, Request
 
 FORMAT_VERSION = 1
-MAX_ENTRY_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def encode(change: Change) -> str:
+class Note(NamedTuple):
+    """Numbers and hashes that JSON can hold, which the planner never sees."""
+
+    values: list[Any]
+
+
+Entry = Change | Note
+
+
+def encode(change: Entry) -> str:
     fields: list[Any]
     if isinstance(change, Recorded):
         serial, replica, request, order = change
         fields = [serial, replica, *request.context, request.head, request.tail, request.added]
-        fields += map(list, (request.keys, request.lengths, request.ids, order, request.marks))
-        fields.append(list(request.lead))
+        fields += map(
+            list, (request.keys, request.lengths, request.ids, order, request.breakpoints)
+        )
+        fields.append(list(request.history))
     else:
         fields = list(change)
     return _encode([FORMAT_VERSION, int(time.time()), _KINDS[type(change)], *fields])
 
 
-def decode(entry: bytes | str, max_age: float) -> Change | None:
+def decode(entry: bytes | str, max_age: float) -> Entry | None:
     """Return None for a record that is too old to be cached. Raise ValueError for a bad entry."""
-    if len(entry) > MAX_ENTRY_BYTES:
+    if len(entry) > MAX_BYTES:
         raise ValueError("it is too long")
     try:
         version, written, kind, *fields = json.loads(entry)
-        if version != FORMAT_VERSION:
-            raise NewerError(f"it has format version {version!r}; this release reads version 1")
-        if kind == "record":
+        if version == FORMAT_VERSION and kind == "record":
             return _recorded(*fields) if time.time() - written <= max_age else None
-        change: Change = _TYPES[kind](*fields)
-        hash(None if isinstance(change, Noted) else change)
-    except NewerError:
-        raise
+        if version == FORMAT_VERSION:
+            change: Entry = _TYPES[kind](*fields)
+            hash(None if isinstance(change, Note) else change)
+            return change
     except (ValueError, TypeError, LookupError, RecursionError):
         raise ValueError("it is not an entry of weaver's") from None
-    return change
-
-
-class NewerError(ValueError):
-    pass
+    raise ValueError(f"it has format version {version!r}; this release reads version 1")
 
 
 def _recorded(serial: int, replica: str | None, scope: Any, prefix: Any, *rest: Any) -> Recorded:
-    head, tail, added, keys, lengths, ids, order, marks, lead = rest
-    lead = [(key, length) for key, length in lead]
-    counts = head, tail, added, *lengths, *order, *marks, *(length for _, length in lead)
-    hash((serial, replica, scope, prefix, *keys, *ids, *lead))
+    head, tail, added, keys, lengths, ids, order, marks, history = rest
+    history = [(key, length) for key, length in history]
+    counts = head, tail, added, *lengths, *order, *marks, *(length for _, length in history)
+    hash((serial, replica, scope, prefix, *keys, *ids, *history))
     if not (
         all(type(count) is int and count >= 0 for count in counts)
         and len(keys) == len(lengths) == len(ids) >= added
         and sorted(order) == list(range(len(keys)))
     ):
         raise ValueError
-    request = Request((scope, prefix), keys, lengths, ids, (), head, tail, lead)
-    request.added, request.marks = added, marks
+    request = Request((scope, prefix), keys, lengths, ids, (), head, tail, history)
+    request.added, request.breakpoints = added, marks
     return Recorded(serial, replica, request, order)
 
 
@@ -69,6 +74,6 @@ _TYPES: dict[str, Any] = {
     "cancel": Cancelled,
     "forget": Erasure,
     "restart": Restarted,
-    "note": Noted,
+    "note": Note,
 }
 _KINDS = {kind: name for name, kind in _TYPES.items()}

@@ -2,89 +2,70 @@
 
 import math
 import os
-import sys
-import threading
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
-from weaver.core.changes import Change
-from weaver.errors import LoggableError, SettingsError, WeaverError
-from weaver.hooks import Member
+from weaver.errors import SettingsError, WeaverError
+from weaver.settings import Settings
 from weaver.store import entries
+from weaver.store.base import Receiver, Store
 from weaver.support.encoding import read_text
 from weaver.support.faults import Faults
-from weaver.support.locking import ForkSafe
-
-if sys.platform != "win32":
-    import fcntl
+from weaver.support.threads import ForkSafeLock, Worker
 
 PERIOD = 30.0
 """Seconds between saves, while there is something new."""
 MAX_FILE_BYTES = 1 << 30
 
 
-class Snapshot:
+class FileStore(Store):
     """The Weaver that holds the lock file beside it saves it. Any other only loads it."""
 
-    def __init__(self, path: str, length: int, max_age: float, faults: Faults) -> None:
-        self._path = Path(path).expanduser().absolute()
+    def __init__(self, settings: Settings, length: int, max_age: float, faults: Faults) -> None:
+        super().__init__()
+        self._path = Path(settings.store).expanduser().absolute()
         self._max_age, self._faults = max_age, faults
         self._entries: deque[str] = deque(self._load(), maxlen=length)
-        self._member: Callable[[], Member | None] = lambda: None
-        self._guard = ForkSafe()
-        self._process: int | None = None
-        self._changed = self._closed = self.current = False
-        self._lock: TextIO | None = None
+        self._worker, self._saving = Worker(self._run), ForkSafeLock()
+        self._lock: Any = None
+        self._changed = False
 
-    def join(self, member: Callable[[], Member | None]) -> None:
-        self._member = member
+    @property
+    def current(self) -> bool:
+        """With no other worker, no `forget` can be missed. A forked child inherits no lock."""
+        return self._lock is not None and self._lock.is_locked
+
+    def start(self, receive: Receiver) -> None:
+        self._receive = receive
         self.wake()
         self.rewind()
 
     def wake(self) -> None:
-        if self._process != os.getpid():
-            self._process, self._stop = os.getpid(), threading.Event()
-            self.current = self._locked()  # with no other worker, no `forget` can be missed
-            threading.Thread(
-                target=self._run, args=[self._stop], name="weaver", daemon=True
-            ).start()
+        if self._worker.wake():
+            from filelock import FileLock  # here, since it takes 40 ms to import
 
-    def publish(self, change: Change) -> None:
-        if not self._closed and len(entry := entries.encode(change)) <= entries.MAX_ENTRY_BYTES:
-            self._entries.append(entry)
+            self._lock = FileLock(f"{self._path}.lock", thread_local=False)
+            try:
+                self._lock.acquire(blocking=False)
+            except OSError:
+                cause = f"another Weaver has {self._path}; workers need a Valkey or Redis to share"
+                self._faults.note("neither saves its state nor bridges", cause)
+
+    def publish(self, entry: entries.Entry) -> None:
+        if not self._worker.stopped and len(line := entries.encode(entry)) <= entries.MAX_BYTES:
+            self._entries.append(line)
             self._changed = True
 
-    def flush(self) -> None:
-        """No other worker waits for it, and the objects that a bridge adds are never saved."""
-
     def rewind(self) -> None:
-        changes = (entries.decode(entry, self._max_age) for entry in self._entries.copy())
-        if (member := self._member()) is not None:
-            member._merge([change for change in changes if change], doubt=False)
+        stored = (entries.decode(line, self._max_age) for line in self._entries.copy())
+        self._receive([entry for entry in stored if entry], False)
 
     def close(self) -> None:
-        self._closed = True
-        if self._process == os.getpid():
-            self._stop.set()
+        self._worker.stop()
+        if self.current:
             self._save()
-        if sys.platform != "win32" and self._lock is not None and not self._lock.closed:
-            if self._process == os.getpid():  # else a forked child's copy would keep it locked
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            self._lock.close()
-
-    def _locked(self) -> bool:
-        if sys.platform == "win32":
-            return True
-        try:
-            self._lock = self._path.with_name(f"{self._path.name}.lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            cause = f"another Weaver has {self._path}; workers need a Valkey or Redis to share"
-            self._faults.note("neither saves its state nor bridges", LoggableError(cause))
-            return False
-        return True
+            self._lock.release()
 
     def _load(self) -> list[str]:
         if not os.access(self._path.parent, os.W_OK) or not self._path.parent.is_dir():
@@ -101,13 +82,13 @@ class Snapshot:
                 raise SettingsError(f"store: {self._path}, line {number}: {error}") from None
         return [line for _, line in lines]
 
-    def _run(self, stop: threading.Event) -> None:
-        while not stop.wait(PERIOD):
+    def _run(self) -> None:
+        while self._worker.rest(PERIOD):
             self._save()
 
     def _save(self) -> None:
         draft, failure = self._path.with_name(f"{self._path.name}.{os.getpid()}.tmp"), None
-        with self._guard.lock:
+        with self._saving.lock:
             if not (self._changed and self.current):
                 return
             self._changed = False
@@ -121,4 +102,4 @@ class Snapshot:
             except OSError as error:
                 self._changed, failure = True, f"cannot write {self._path}: {error.strerror}"
         if failure:
-            self._faults.note("kept the state that was saved before", LoggableError(failure))
+            self._faults.note("kept the state that was saved before", failure)

@@ -1,125 +1,106 @@
 """A capped stream on Valkey or Redis, which every worker writes to and applies to its own trees."""
 
 import contextlib
-import os
+import re
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from weaver.core.changes import Cancelled, Change
+from weaver.core.changes import Cancelled
 from weaver.core.request import Erasure
-from weaver.errors import LoggableError, SettingsError, require
-from weaver.hooks import Member
+from weaver.errors import SettingsError, require
+from weaver.inputs.keys import SharedKeys
+from weaver.settings import Settings
 from weaver.store import entries
+from weaver.store.base import Receiver, Store
 from weaver.support.faults import Faults
-from weaver.support.locking import ForkSafe
+from weaver.support.threads import Worker
 
 STALE = 1.0
 """Seconds without word from the store after which a `forget` may have been missed."""
 WARM_UP = 5.0
 """Seconds for which a new worker waits to catch up."""
 _RETRY, _BATCH, _WAITING = 0.25, 200, 10_000
+_UNSENT = "told no other worker of a forget", "the store was closed before it had it"
 _EVERYTHING = Erasure(None, None, None)
 
 
-class Stream:
-    def __init__(
-        self, url: str, length: int, max_age: float, faults: Faults, signature: bytes
-    ) -> None:
-        self._redis = require("redis", "fleet")
+class ValkeyStore(Store):
+    def __init__(self, settings: Settings, length: int, max_age: float, faults: Faults) -> None:
+        super().__init__()
+        self._redis, url = require("redis", "fleet"), settings.store
         try:
-            parts = urlsplit(url)
-            query = dict(parse_qsl(parts.query))
+            query = dict(parse_qsl(urlsplit(url).query))
             self._key = f"weaver:{entries.FORMAT_VERSION}:{query.pop('name', 'default')}"
-            self._url = url.partition("?")[0].replace(
-                "valkey", "redis", parts.scheme.startswith("v")
-            )
+            self._url = re.sub("^valkey", "redis", url.partition("?")[0])
             self._url += f"?{urlencode(query)}" * bool(query)
             self._connect().connection_pool.make_connection()
         except (ValueError, TypeError):
-            raise SettingsError(
-                "store: it should be a URL such as redis://127.0.0.1:6379"
-            ) from None
+            example = "redis://127.0.0.1:6379"
+            raise SettingsError(f"store: it should be a URL such as {example}") from None
         self._length, self._max_age, self._faults = length, max_age, faults
-        self._member: Callable[[], Member | None] = lambda: None
-        self._guard = ForkSafe()
-        self._process: int | None = None
-        self._closed = False
+        self._writer, self._reader = Worker(self._write, self._prepare), Worker(self._read)
         self._last = "0"
         self._heard = -STALE
         self._writable = True
-        self._signature = signature
+        # Workers have the same signature if their keys agree.
+        self._signature = b"%04x" % (SharedKeys(settings.key).text("") % 65_536)
 
     @property
     def current(self) -> bool:
         """If it refuses our writes, it may refuse another worker's `forget`."""
         return self._writable and time.monotonic() - self._heard < STALE
 
-    def join(self, member: Callable[[], Member | None]) -> None:
-        self._member = member
+    def start(self, receive: Receiver) -> None:
+        self._receive = receive
         self.wake()
         self._settled.wait(WARM_UP)
 
     def wake(self) -> None:
-        if self._process == os.getpid():
-            return
-        with self._guard.lock:
-            if self._process == os.getpid():
-                return
-            self._worker = self._new_name()
-            self._waiting: deque[str] = deque(maxlen=_WAITING)
-            self._forgets: deque[str] = deque()
-            self._work, self._settled = threading.Event(), threading.Event()
-            self._writer = threading.Thread(target=self._write, name="weaver", daemon=True)
-            self._writer.start()
-            threading.Thread(target=self._read, name="weaver", daemon=True).start()
-            self._process = os.getpid()
+        if self._writer.wake():
+            self._reader.wake()
 
-    def publish(self, change: Change) -> None:
-        if self._closed:
-            if isinstance(change, Erasure):
-                self._unsent()
+    def publish(self, entry: entries.Entry) -> None:
+        if self._writer.stopped:
             return
-        if not isinstance(change, Erasure):
-            self._waiting.append(entries.encode(change))
+        if not isinstance(entry, Erasure):
+            self._waiting.append(entries.encode(entry))
         elif len(self._forgets) < _WAITING:
-            self._forgets.append(entries.encode(change))
+            self._forgets.append(entries.encode(entry))
         else:  # none may be lost, so the last one stands for all that do not fit
             self._forgets[-1] = entries.encode(_EVERYTHING)
-        self._work.set()
+        self._writer.nudge()
 
     def flush(self) -> None:
         deadline = time.monotonic() + STALE
         while self._forgets and self._writable and time.monotonic() < deadline:
             time.sleep(0.0002)
+        if self._writer.stopped:
+            self._faults.note(*_UNSENT)
 
     def rewind(self) -> None:
-        self._worker, self._last = self._new_name(), "0"
+        self._name, self._last = self._new_name(), "0"
 
     def close(self) -> None:
         """Send what is waiting, if the store takes it at once."""
-        self._closed = True
-        if self._process == os.getpid() and threading.current_thread() is not self._writer:
-            self._work.set()
-            self._writer.join(2 * STALE)
-            if self._forgets:
-                self._unsent()
+        self._reader.stop()
+        self._writer.stop(2 * STALE)
+        if self._writer.started and self._forgets:
+            self._faults.note(*_UNSENT)
+
+    def _prepare(self) -> None:
+        self._name, self._settled = self._new_name(), threading.Event()
+        self._waiting: deque[str] = deque(maxlen=_WAITING)
+        self._forgets: deque[str] = deque()
 
     def _new_name(self) -> bytes:
         return self._signature + secrets.token_hex(6).encode()
 
-    def _unsent(self) -> None:
-        cause = LoggableError("the store was closed before it had it")
-        self._faults.note("told no other worker of a forget", cause)
-
     def _connect(self) -> Any:
-        once = require("redis.retry", "fleet").Retry(
-            require("redis.backoff", "fleet").NoBackoff(), 0
-        )
+        once = self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0)
         waits = {"socket_timeout": STALE, "socket_connect_timeout": STALE, "retry": once}
         return self._redis.Redis.from_url(self._url, protocol=2, **waits)
 
@@ -127,17 +108,14 @@ class Stream:
         with contextlib.closing(self._connect()) as client:
             last = False
             while not last:
-                self._work.wait(None if self._writable else _RETRY)
-                self._work.clear()
-                last = self._closed
+                last = not self._writer.rest(None if self._writable else _RETRY)
                 # A record that fails is dropped. A forget is kept, and follows the records.
                 some = [self._waiting.popleft() for _ in range(len(self._waiting))]
                 forgets = [self._forgets[index] for index in range(len(self._forgets))]
                 batch = client.pipeline(transaction=False)
-                for entry in some + forgets or (
-                    [] if self._writable else [entries.encode(Cancelled(0))]
-                ):
-                    batch.xadd(self._key, {self._worker: entry}, maxlen=self._length)
+                probe = [] if self._writable else [entries.encode(Cancelled(0))]
+                for entry in some + forgets or probe:
+                    batch.xadd(self._key, {self._name: entry}, maxlen=self._length)
                 try:
                     batch.execute()
                 except Exception as error:
@@ -153,14 +131,14 @@ class Stream:
     def _read(self) -> None:
         with contextlib.closing(self._connect()) as client:
             broken = True
-            while not self._closed:
+            while not self._reader.stopped:
                 try:
                     broken = self._take(client, broken)
                 except Exception as error:
                     self._warn(error)
                     self._heard, broken = -STALE, True
                     self._settled.set()
-                    time.sleep(_RETRY)
+                    self._reader.rest(_RETRY)
 
     def _take(self, client: Any, broken: bool) -> bool:
         """Apply the next entries. Return whether the worker has yet to catch up after a break."""
@@ -175,14 +153,14 @@ class Stream:
                 if not worker.startswith(self._signature):
                     broken = True  # it may be a forget
                     raise ValueError("it is from a worker with another salt_key")
-                if worker != self._worker and (change := entries.decode(entry, self._max_age)):
+                if worker != self._name and (change := entries.decode(entry, self._max_age)):
                     changes.append(change)
             except ValueError as error:
-                self._faults.note("passed over an entry in the store", LoggableError(str(error)))
+                self._faults.note("passed over an entry in the store", str(error))
         broken |= not self.current
         caught_up = len(rows) < _BATCH
-        if (member := self._member()) is not None and (changes or broken):
-            member._merge(changes, doubt=broken and caught_up)
+        if changes or broken:
+            self._receive(changes, broken and caught_up)
         if rows and self._last is last:
             self._last = rows[-1][0]
         if caught_up:
@@ -192,5 +170,5 @@ class Stream:
 
     def _warn(self, error: Exception) -> None:
         """The client's own words may hold a password."""
-        cause = LoggableError(f"the store is not usable ({type(error).__name__})")
+        cause = f"the store is not usable ({type(error).__name__})"
         self._faults.note("plans alone for now", cause)

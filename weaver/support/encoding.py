@@ -1,32 +1,28 @@
-"""Text files as people save them. An encoding is known or named, never guessed."""
+"""Text files as people save them. An encoding is declared or named, never guessed."""
 
-import codecs
+import contextlib
+import io
+import json
 import re
 from pathlib import Path
 
 from weaver.errors import WeaverError
+
+_NOT_TEXT = re.compile("\0|\x1b\\$[(-+@-B]")
+"""Binary data, UTF-16 with no byte order mark and ISO 2022 can all be valid UTF-8."""
 
 
 class EncodingError(WeaverError):
     """A file's bytes are not text in the expected encoding."""
 
 
-_CONTROL = re.compile("[\x01-\x07\x0e-\x1a]")
-_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
 def declared_encoding(start: bytes) -> str:
     """Return the encoding that a file's byte order mark declares, or else UTF-8."""
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+    return name if (name := json.detect_encoding(start)) in ("utf-16", "utf-32") else "utf-8-sig"
 
 
-def read_text(path: Path, max_bytes: int, fallback: str | None = None) -> str:
-    """Read a whole file, with any kind of line end. `fallback` is for files that are not UTF."""
+def read_text(path: Path, max_bytes: int, named: str | None = None) -> str:
+    """Read a whole file, with any kind of line end. `named` is for files that are not UTF."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -34,16 +30,9 @@ def read_text(path: Path, max_bytes: int, fallback: str | None = None) -> str:
         raise WeaverError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > max_bytes:
         raise WeaverError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
-    for encoding in filter(None, (declared_encoding(data), fallback)):
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        # Else it is binary data, UTF-16 without its mark, or an encoding made of escape codes.
-        if (
-            "\0" not in text
-            and len(_CONTROL.findall(text, 0, 4096)) <= 1 + min(len(text), 4096) // 50
-        ):
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    tried = f"UTF-8 or {fallback}" if fallback else "UTF-8"
+    for encoding in filter(None, (declared_encoding(data), named)):
+        with contextlib.suppress(UnicodeError):
+            if not _NOT_TEXT.search(text := io.TextIOWrapper(io.BytesIO(data), encoding).read()):
+                return text
+    tried = f"UTF-8 or {named}" if named else "UTF-8"
     raise EncodingError(f"{path} is not {tried} text: save it as UTF-8")

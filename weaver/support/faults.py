@@ -2,15 +2,14 @@
 
 import logging
 import traceback
-from collections import Counter
 from pathlib import Path
 
+from cachetools import LRUCache
+
 from weaver.errors import LoggableError
-from weaver.support.locking import ForkSafe
+from weaver.support.threads import ForkSafeLock
 
 logger = logging.getLogger("weaver")
-
-_CAUSES = 64
 
 
 class Faults:
@@ -18,23 +17,21 @@ class Faults:
 
     def __init__(self) -> None:
         self.total = 0
-        self._seen: Counter[str] = Counter()
-        self._guard = ForkSafe()
+        self._seen: LRUCache[str, int] = LRUCache(64)
+        self._guard = ForkSafeLock()
 
-    def note(self, outcome: str, error: Exception) -> None:
+    def note(self, outcome: str, error: Exception | str) -> None:
+        """A cause that is given in words must hold no text of the user's."""
         message = f"{outcome}: {_cause(error)}"
         with self._guard.lock:
             self.total += 1
-            if len(self._seen) >= _CAUSES and message not in self._seen:
-                self._seen.clear()
-            self._seen[message] += 1
-            times = self._seen[message]
+            times = self._seen[message] = self._seen.get(message, 0) + 1
         if times.bit_count() == 1:
             logger.warning("weaver %s%s", message, f" ({times} times)" if times > 1 else "")
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, LoggableError):
+def _cause(error: Exception | str) -> str:
+    if isinstance(error, LoggableError | str):
         return str(error)
     # Anyone else's message may quote a prompt, so it is named by its type and place.
     frames = traceback.extract_tb(error.__traceback__)

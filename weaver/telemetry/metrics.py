@@ -1,12 +1,12 @@
 """The proxy's figures, for Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from weaver.api import Weaver
+from weaver.planner.stats import Stats
 
 _STATS = {
     "requests": "Requests whose chunks were found, and that were sent.",
@@ -18,21 +18,21 @@ _STATS = {
     "reported_cached_tokens": "Measured by the engine, over the observed requests.",
     "predicted_for_observed": "The cached tokens that were predicted for those same requests.",
     "accurate": "Observed requests that were predicted within one block.",
-    "errors": "Faults that weaver stepped around.",
+    "errors": "Failures that weaver recovered from.",
 }
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, weaver: Weaver) -> None:
-        self._weaver = weaver
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
         self._highest = dict.fromkeys(_STATS, 0)
         self.registry = registry = CollectorRegistry()
         self.passed = Counter(
             "weaver_passed_through", "Requests sent as they came.", ["reason"], registry=registry
         )
         self.refused = Counter(
-            "weaver_refused", "Requests that the proxy answered.", ["status"], registry=registry
+            "weaver_refused", "Error replies from the proxy itself.", ["status"], registry=registry
         )
         self.retries = Counter("weaver_retries", "Tries at another upstream.", registry=registry)
         self.down = Gauge("weaver_upstreams_down", "Upstreams that are dropped.", registry=registry)
@@ -52,7 +52,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        stats = self._weaver.stats()
+        stats = self._stats()
         for name, meaning in _STATS.items():
             # A cancelled request lowers a total, and Prometheus would take that for a restart.
             self._highest[name] = max(self._highest[name], getattr(stats, name))

@@ -4,14 +4,18 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Hashable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+from weaver.core.caches.model import CacheModel
 from weaver.core.request import Request
 from weaver.errors import LoggableError, SettingsError
 from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.inputs.scopes import spell
+from weaver.planner.decision import Decision
+from weaver.planner.listener import Later, Listener
+from weaver.settings import Settings
+from weaver.support.faults import Faults
 
 FORMAT_VERSION = 1
 MAX_CHUNKS = 10_000
@@ -23,16 +27,18 @@ _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class TraceFile:
+class TraceFile(Listener):
     """One write a request, with no buffer and no lock: the system keeps appends whole.
 
     The file is opened for each write, so it can be rotated, and a fork shares nothing.
     """
 
-    def __init__(self, path: Path, with_text: bool, key: bytes, has_tokenizer: bool) -> None:
-        self._remarks = {} if has_tokenizer else {"tokenizer": False}
-        self._with_text = with_text
-        self._hasher = hashlib.blake2b(digest_size=8, key=hashlib.blake2b(key).digest())
+    def __init__(self, settings: Settings, faults: Faults) -> None:
+        path, counted = settings.trace, settings.tokenizer is not None or settings.url
+        assert path is not None
+        self._remarks = {} if counted else {"tokenizer": False}
+        self._with_text, self._faults = settings.trace_text, faults
+        self._hasher = hashlib.blake2b(digest_size=8, key=hashlib.blake2b(settings.key).digest())
         try:
             self._path = path.expanduser().absolute()
             os.close(self._open())
@@ -40,16 +46,28 @@ class TraceFile:
             cause = error.strerror if isinstance(error, OSError) else error
             raise SettingsError(f"trace: cannot write to {path}: {cause}") from None
 
-    def describe(self, request: Request, scope: Hashable, prefix: Hashable) -> str:
+    def recorded(self, decision: Decision, cache: CacheModel) -> Later:
+        if "trace" in decision.memo:  # a retry is the same request
+            return None
+        decision.memo["trace"] = True
+        return partial(self._write, decision.retrieved)
+
+    def _write(self, request: Request) -> None:
+        try:
+            self._append(self._describe(request))
+        except Exception as error:
+            self._faults.note("left a request out of the trace", error)
+
+    def _describe(self, request: Request) -> str:
         if len(request.keys) > MAX_CHUNKS:
             raise LoggableError(f"it has more than {MAX_CHUNKS:,} chunks")
         row: dict[str, Any] = {"head_tokens": request.head, "tail_tokens": request.tail}
         row |= self._remarks
-        for field, value in (("scope", scope), ("prefix", prefix)):
+        for field, value in zip(("scope", "prefix"), request.given, strict=True):
             if value is not None:
                 row[field] = self._digest(spell(value, strict=False))
-        if request.lead:
-            row["lead"] = [{"id": self._digest(str(k)), "tokens": n} for k, n in request.lead]
+        if request.history:
+            row["lead"] = [{"id": self._digest(str(k)), "tokens": n} for k, n in request.history]
         row["chunks"] = chunks = []
         for rank, (name, tokens) in enumerate(zip(request.names, request.lengths, strict=True)):
             has_text = request.keys[rank] != request.ids[rank]
@@ -59,7 +77,7 @@ class TraceFile:
             chunks.append({**chunk, "text": name} if has_text and self._with_text else chunk)
         return _encode(row)[1:]
 
-    def append(self, entry: str) -> None:
+    def _append(self, entry: str) -> None:
         line = f"{LINE_START}{time.time():.3f},{entry}\n".encode()
         try:
             file = self._open()

@@ -1,4 +1,4 @@
-"""From a file of any supported form to rows. docs/traces.md describes the forms."""
+"""From a file of any supported form to rows. docs/reference/traces.md has the forms."""
 
 import re
 from collections.abc import Iterator

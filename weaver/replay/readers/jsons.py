@@ -9,9 +9,8 @@ from typing import Any
 from weaver.errors import WeaverError
 from weaver.replay.readers import fields
 from weaver.replay.readers.source import MAX_LINE, Line, Source, cleaned, is_text
+from weaver.support.nesting import MAX_DEPTH, too_deep
 from weaver.telemetry.trace import FORMAT_VERSION, LINE_END, LINE_START
-
-MAX_DEPTH = 100
 
 _WRAPPERS = ("requests", "data", "rows", "records", "items", "spans", "trace", "corpus")
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
@@ -112,19 +111,16 @@ def _scanned(source: Source, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]
                 value, end = _DECODER.raw_decode(text, at)
             except json.JSONDecodeError as error:
                 last = error.msg.startswith("Unterminated") or len(text[error.pos :].strip()) < 8
+                invalid = _invalid(source, number + text.count("\n", at, error.pos), error)
                 if not last:
-                    raise _invalid(
-                        source, number + text.count("\n", at, error.pos), error
-                    ) from None
+                    raise invalid from None
                 if len(text) - at > MAX_LINE:
                     raise source.too_long(number) from None
                 if not ended:
                     refill()
                     continue
                 if text.rstrip().endswith("]" if inside else "}") and text.endswith("\n"):
-                    raise _invalid(
-                        source, number + text.count("\n", at, error.pos), error
-                    ) from None
+                    raise invalid from None
                 source.torn(number)
                 return
             except (RecursionError, ValueError):
@@ -138,17 +134,8 @@ def _scanned(source: Source, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]
 def _checked(source: Source, number: int, text: str, value: Any) -> Any:
     if len(text) > MAX_LINE or not is_text(text):
         source.checked(number, text)
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        level = [value]
-        for _ in range(MAX_DEPTH):
-            level = [
-                inner
-                for outer in level
-                for inner in (outer.values() if isinstance(outer, dict) else outer)
-                if isinstance(inner, dict | list)
-            ]
-        if level:
-            raise _too_deep(source, number)
+    if text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value):
+        raise _too_deep(source, number)
     return value
 
 

@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from weaver.api import Weaver
-from weaver.formats import providers
+from weaver.formats.content import unmarked
+from weaver.formats.turns import Turn
+from weaver.formats.wire import WireFormat
 from weaver.rewrite import chunks as blocks
-from weaver.rewrite.body import Route, Turn
 from weaver.rewrite.chunks import Block, Known
 from weaver.rewrite.citations import Citations, Quotes
 from weaver.rewrite.history import digest
-from weaver.rewrite.lengths import Piece, Tally
+from weaver.rewrite.parts import Parts, Piece
 
-_OPENING, _CLOSING = 3, 2
-"""Tokens that a chat template puts around a message."""
+_CLOSING = 2
+"""Tokens that a chat template puts after a message."""
 
 
-class Walk:
-    """Takes the turns in order. `tally` gets what precedes the last run of chunks."""
+class Writer:
+    """Takes the turns in order. `parts` gets what precedes the last run of chunks."""
 
-    def __init__(self, weaver: Weaver, route: Route, start: Piece, references: bool) -> None:
-        self.tally, self.quoted = Tally(weaver, [start]), Quotes()
+    def __init__(self, parts: Parts, wire: WireFormat, references: bool) -> None:
+        self.parts, self.quoted = parts, Quotes()
         self.labels: dict[str, str] = {}  # the client's for each of the model's, where they differ
-        self._key = weaver._reader.keys.text
-        self._opening = _OPENING * (route != "completions")
+        self._key = parts.runtime.reader.keys.text
+        self._opening = wire.opening_tokens
         self._references, self._known = references, Known()
         self._cites = False  # whether an answer from here on has those labels
         self._opened = False  # whether the instructions have ended
@@ -37,16 +37,16 @@ class Walk:
             _write(turn, Citations(ours, self.quoted).feed(turn.text, last=True))
         self._opened |= not turn.instructs
         if precedes:
-            name = number(turn.role, providers.unmarked(turn.rest()), text=turn.text)
-            self._add(Piece(name, turn.text, _OPENING + _CLOSING))
+            name = number(turn.role, unmarked(turn.rest()), text=turn.text)
+            self._add(Piece(name, turn.text, self._opening + _CLOSING))
 
     def earlier(self, turn: Turn, block: Block, order: Sequence[int] | None) -> None:
         """Take a turn whose chunks were sent before, in `order` if that is known."""
         order = range(len(block)) if order is None else order
         units, end = self.open(turn, block), turn.text[block[-1].end :]
         self.close(turn, block, order)
-        self.tally.lead += (Piece(self._key(units[rank]), units[rank]) for rank in order)
-        self.tally.lead.append(Piece(number(end, turn.rest()), end, _CLOSING))
+        self.parts.history += (Piece(self._key(units[rank]), units[rank]) for rank in order)
+        self.parts.history.append(Piece(number(end, turn.rest()), end, _CLOSING))
 
     def open(self, turn: Turn, block: Block) -> Sequence[str]:
         """Take a turn as far as its chunks, and return those."""
@@ -70,7 +70,7 @@ class Walk:
         self._cites, self._opened = bool(self.labels) and not turn.instructs, True
 
     def _add(self, piece: Piece) -> None:
-        (self.tally.lead if self._opened else self.tally.head).append(piece)
+        (self.parts.history if self._opened else self.parts.head).append(piece)
 
 
 def number(*values: Any, text: str = "") -> int:

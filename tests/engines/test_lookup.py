@@ -11,14 +11,15 @@ import pytest
 from tests import standin
 from tests.support import LLAMACPP_URL, VLLM_URL, needs_llamacpp, needs_vllm, passage, until
 from weaver import Weaver
-from weaver.engines import link, server
+from weaver.api import runtime_of
+from weaver.engines import lookup, server
 from weaver.prompt import PromptBuilder
 
 TEXT = "word " * 100
 
 
 def shape(weaver):
-    settings = weaver._settings
+    settings = runtime_of(weaver).settings
     return settings.block_size, settings.cache_tokens, settings.window_tokens
 
 
@@ -53,7 +54,7 @@ def test_sglang_tells_its_shape_and_a_setting_beats_it():
 
 
 def test_an_engine_that_is_down_fails_nothing_and_is_found_later(monkeypatch, caplog):
-    monkeypatch.setattr(link, "RETRY", 0.05)
+    monkeypatch.setattr(lookup, "RETRY", 0.05)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         port = unused.getsockname()[1]

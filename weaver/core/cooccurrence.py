@@ -18,7 +18,7 @@ WITH, WITHOUT = 2, 6
 DISCOUNT = [0.85**rank for rank in range(RANKS)]
 
 
-class Companions:
+class Cooccurrence:
     """Which recent requests retrieved each chunk, as one bit a request.
 
     A context has a mask too. Every count starts from it, so none crosses a scope or a prefix.
@@ -44,13 +44,13 @@ class Companions:
             common &= get(keys[rank], 0)
         total = common.bit_count()
         while total and len(rest) > 1:
-            others = total + WITHOUT
+            others, most = total + WITHOUT, total + WITH
             top, choice, chosen, evidence = 0.0, 0, 0, False
             for rank in rest[:LOOKAHEAD]:
                 if rank >= RANKS:
                     break
                 weight = lengths[rank] * DISCOUNT[rank]
-                if evidence and weight * (total + WITH) <= top * WITHOUT:
+                if evidence and weight * most <= top * WITHOUT:
                     continue  # it would lose even if all of those requests had wanted it
                 count = 0
                 if shared := common & get(keys[rank], 0):
@@ -67,7 +67,7 @@ class Companions:
 
     def add(self, request: Request) -> int:
         """Count a request. Return the number that `remove` takes."""
-        retrieved = request.keys[: min(len(request.keys) - request.added, RANKS)]
+        retrieved = request.keys[: len(request.keys) - request.added][:RANKS]
         members: set[Hashable] = {request.context, *retrieved}
         number = self._next
         self._next += 1

@@ -1,0 +1,41 @@
+"""Keeps a plan that was made before a `forget` from bringing back what was forgotten."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice, takewhile
+
+from weaver.core.request import Erasure, Request
+
+REMEMBERED = 1024
+
+
+class Erasures:
+    def __init__(self) -> None:
+        self.count = 0
+        self._latest: deque[Erasure] = deque(maxlen=REMEMBERED)
+
+    def add(self, erasure: Erasure) -> None:
+        self._latest.appendleft(erasure)
+        self.count += 1
+
+    def spared(
+        self, request: Request, order: Sequence[int], count: int
+    ) -> tuple[Request, Sequence[int]] | None:
+        """Return what may be recorded of a request that was planned after so many erasures.
+
+        That is the chunks before the first erased one. The rest still takes up room, as tail.
+        """
+        if not (since := self.count - count):
+            return request, order
+        if not 0 < since <= len(self._latest):
+            return None
+        relevant = [each for each in islice(self._latest, since) if each.covers(request.context)]
+        if any(erasure.whole_scope for erasure in relevant):
+            return None
+        keys = {erasure.key for erasure in relevant}
+        ids = {erasure.id for erasure in relevant} - {None}
+        kept = [*takewhile(lambda r: not (request.keys[r] in keys or request.ids[r] in ids), order)]
+        places = {rank: place for place, rank in enumerate(sorted(kept))}
+        cut = request.only(list(places))
+        cut.tail += sum(request.lengths) - sum(cut.lengths)
+        return cut, [places[rank] for rank in kept]

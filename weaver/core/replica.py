@@ -1,0 +1,69 @@
+"""One engine, as weaver models it: its cache, and how a request is laid out for that cache."""
+
+from collections.abc import Container, Sequence
+from itertools import filterfalse
+
+from weaver.core.bridge import Bridge, Bridges
+from weaver.core.caches import new_cache
+from weaver.core.candidates import Candidates, Versions
+from weaver.core.feedback import Feedback
+from weaver.core.policies import Policy
+from weaver.core.request import Erasure, Request
+from weaver.core.spec import Spec
+
+
+class Replica:
+    def __init__(self, spec: Spec, policy: Policy, versions: Versions) -> None:
+        self.cache, self.policy, self._pin = new_cache(spec), policy, spec.pin
+        self.feedback = Feedback()
+        self.candidates = Candidates(versions)
+        self.bridges = Bridges(self.cache.tree, self.candidates, spec)
+        if spec.bridge:  # else there are never any candidates, and no object is kept
+            self.cache.tree.index = self.candidates
+
+    def order(self, request: Request) -> list[int]:
+        """Return every rank once, in prompt order. The pinned ones end it, the best one last."""
+        cache, size = self.cache, len(request.keys)
+        pin = self._pin and min(self._pin, size)
+        if not cache.can_cache(request):
+            order = list(range(pin, size))
+        elif len(order := self.policy.start(cache, request, pin)) < size - pin:
+            rest = [*filterfalse({*order}.__contains__, range(pin, size))]
+            order = self.policy.finish(cache, request, order, rest)
+        if pin:
+            order.extend(reversed(range(pin)))
+        return order
+
+    def match(self, request: Request, order: Sequence[int] | None) -> int:
+        """Return the tokens that the tree has of that order, or else of the one it would choose."""
+        if order is None:
+            if self.cache.tree.start(request) is None:
+                return self.cache.tree.match(request, ())
+            order = self._start(request) or range(self._pin, len(request.keys))
+        return self.cache.tree.match(request, order)
+
+    def bridge(self, request: Request, window: float, refused: Container[int]) -> Bridge | None:
+        """Return the cheapest bridge, if it is expected to cost less than any mere order."""
+        if self.feedback.silent:
+            return None
+        self.cache.advance(request.time)
+        cached = self.cache.tree.match(request, self._start(request))
+        found = self.bridges.cheapest(request, cached, self.feedback.trust, window, refused)
+        if found is None or self.cache.holds_every_path:
+            return found
+        plain = self._cost(request, self.order(request))
+        return found if self._cost(found.request, found.order) < plain else None
+
+    def forget(self, erasure: Erasure) -> set[int]:
+        """Return the keys that the erasure names."""
+        keys = self.candidates.forget(erasure)
+        for key in keys:  # as the tree does, where it still knows the id
+            self.cache.tree.forget(Erasure(key, None, erasure.scope))
+        return keys | self.cache.tree.forget(erasure)
+
+    def _start(self, request: Request) -> list[int]:
+        return self.policy.start(self.cache, request, min(self._pin, len(request.keys)))
+
+    def _cost(self, request: Request, order: Sequence[int]) -> float:
+        request = self.cache.with_breakpoints(request, order)
+        return self.cache.charge(request, order, self.cache.hit(request, order)).cost

@@ -1,0 +1,21 @@
+"""What the settings say of the engine, and of how to plan for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from weaver.core.cost import Cost, Rules
+
+
+class Spec(NamedTuple):
+    """The fields are named as the settings are."""
+
+    cache_tokens: int
+    block_size: int
+    cost: Cost
+    rules: Rules | None  # of a hosted API
+    replicas: Sequence[str]
+    remembered: int
+    pin: int
+    bridge: float
+    window_tokens: float
+    max_age: float

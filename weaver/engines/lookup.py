@@ -1,0 +1,76 @@
+"""Finds the server that the `engine` setting names: at once, or in the background."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from weaver.engines.protocol import EngineError
+from weaver.inputs.tokens import Guess, estimate
+from weaver.planner.listener import Listener
+from weaver.settings import Settings
+from weaver.support.faults import Faults
+from weaver.support.threads import Worker
+
+if TYPE_CHECKING:
+    from weaver.engines.server import Server
+
+RETRY = 3.0
+"""Seconds between tries at a server or an endpoint."""
+
+
+class ServerLookup(Listener):
+    """It is a listener only so that it is woken and closed with the others."""
+
+    def __init__(self, settings: Settings, faults: Faults, found_later: Callable[[], None]) -> None:
+        self._settings, self._faults = settings, faults
+        self._found_later = weakref.WeakMethod(found_later)  # the thread must not keep it alive
+        self._worker = Worker(self._retry)
+        self.server: Server | None = None
+        if settings.url:
+            self._connect()
+
+    def count(self, text: str) -> int:
+        return Guess(estimate(text)) if self.server is None else self.server.count(text)
+
+    def wake(self) -> None:
+        if self.server is None:
+            self._worker.wake()
+
+    def close(self, wait: bool) -> None:
+        self._worker.stop(None if wait else 0)
+        if wait and (server := self.server) is not None:
+            self.server = None
+            server.close()
+
+    def _retry(self) -> None:
+        while self.server is None and self._worker.rest(RETRY):
+            self._connect()
+        if self.server is not None and (found_later := self._found_later()) is not None:
+            found_later()
+
+    def _connect(self) -> None:
+        from weaver.engines.discovery import discover  # here, since it loads httpx
+
+        faults = self._faults
+        try:
+            server = discover(self._settings.engine)
+        except EngineError as error:
+            if final := error.status in (401, 403, 404, 405):  # no later try would do better
+                self._worker.stop()
+            faults.note(
+                "keeps its settings" + " until the engine answers" * (not final), str(error)
+            )
+            return
+        server.on_guess = lambda error: faults.note("estimates lengths", untokenized(error))
+        told = {"block_size": server.block_size, "cache_tokens": server.cache_tokens}
+        unknown = [n for n in told if not (told[n] or n in self._settings.model_fields_set)]
+        if unknown and server.kind != "server":
+            cause = f"{server.title} did not tell its {' or '.join(unknown)}; set that"
+            faults.note("keeps its defaults", cause)
+        self.server = server
+
+
+def untokenized(error: EngineError) -> str:
+    """The server's own words may quote the text."""
+    cause = f"it replied {error.status}" if error.status else "it gave no reply"
+    return f"the engine did not tokenize a text; {cause}"

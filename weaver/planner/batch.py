@@ -1,0 +1,58 @@
+"""Plans for requests that are known in advance: a whole batch, or packs to preload."""
+
+from typing import Any, TypeVar
+
+from weaver.core import batch, overlap, packs
+from weaver.inputs.items import Frame
+from weaver.planner.decision import Decision
+from weaver.planner.items import ItemPlanner
+from weaver.planner.plan import Plan
+from weaver.planner.planner import Planner
+
+T = TypeVar("T")
+
+
+def plan_batch(items: ItemPlanner, ranked: dict[Any, list[T]], frame: Frame) -> dict[Any, Plan[T]]:
+    settings, erased = items.planner.state.settings, items.planner.state.erasures.count
+    keys, requests, plans = [], [], {}
+    for key, some in ranked.items():
+        items.see(some, frame.scope)
+        try:
+            requests.append(items.reader.request(some, frame))
+            keys.append(key)
+        except Exception as error:
+            plans[key] = items.fall_back(some, error)
+    try:
+        # Each replica gets an equal stretch. An empty planner of its own predicts the hits.
+        plain = settings.but(policy="retrieval", replicas=())
+        trials = [Planner(plain) for _ in settings.replicas or [None]]
+        served = batch.plan_batch(requests, settings.pin, settings.policy)
+        for place, (index, order) in enumerate(served):
+            replica, request, key = place * len(trials) // len(keys), requests[index], keys[index]
+            tried = trials[replica].plan(request, record=True, order=order)
+            decision = Decision(request, tried.request, order, replica, erased)
+            decision.claimed = tried.claimed
+            plans[key] = items.as_plan(decision, ranked[key])
+    except Exception as error:
+        plans |= {key: items.fall_back(ranked[key], error) for key in keys}
+    return {key: plans[key] for key in ranked} if settings.shadow else plans
+
+
+def choose_packs(items: ItemPlanner, requests: list[list[T]], budget: int) -> list[list[T]]:
+    settings, numbering = items.planner.state.settings, overlap.Numbering()
+    objects, sets = dict[int, T](), []
+    for ranked in requests:
+        try:
+            request = items.reader.request(ranked, Frame(None, None, 0, 0))
+        except Exception as error:
+            items.faults.note("left a request out of the packs", error)
+            continue
+        ranks = {key: rank for rank, key in enumerate(request.keys)}
+        sets.append(numbers := numbering(None, ranks, (request.lengths[r] for r in ranks.values())))
+        objects |= zip(numbers, (ranked[rank] for rank in ranks.values()), strict=True)
+    usual = sum(numbering.weights[n] for some in sets for n in some) // max(len(sets), 1)
+    room = settings.window_tokens - settings.head_tokens - settings.tail_tokens - usual // 2
+    size = int(min(room, (settings.bridge + 1) * usual))  # a request can get to its end
+    price = settings.cost(size + usual, size + 1) - settings.cost(size + usual - 1, size)
+    chosen = packs.choose(sets, numbering.weights, budget, size, price / 2)
+    return [[objects[number] for number in pack] for pack in chosen]

@@ -1,0 +1,40 @@
+"""What the planner decided for one request, and what has become of it since."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from weaver.core.caches.model import Record
+from weaver.core.request import Request
+
+
+class FullPrompt(NamedTuple):
+    """All that makes up a prompt's tokens."""
+
+    messages: Sequence[Any]
+    tools: Sequence[Any]
+    salt: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Decision:
+    """It stands behind a `Plan`, safe from what the caller does to that plan's lists."""
+
+    retrieved: Request
+    request: Request  # as it is sent, with any added chunks and breakpoints
+    order: list[int]
+    replica: int
+    erasures: int  # how many `forget` calls came before it
+    predicted: int = 0  # cached tokens; as of the record, once there is one
+    claimed: int = 0  # the same, or 0 while the engine reports no hits at all
+    state: Literal["planned", "recorded", "observed", "cancelled"] = "planned"
+    record: Record | None = None
+    """What the cache model took, which ends before any chunk that was forgotten meanwhile."""
+    reported: int | None = None  # the engine's own figure, if it gave one
+    missed: bool = False  # whether that fell so far short that the cache model was corrected
+    prompt: FullPrompt | None = None
+    """Set by whoever writes the prompt, for the listeners that need its tokens."""
+    followed: Callable[[], bool] = bool
+    """Tells whether the engine's events show this prompt's evictions. By default they do not."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    """What each listener keeps of it, under a name of its own."""

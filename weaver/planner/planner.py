@@ -1,0 +1,145 @@
+"""The one planning sequence, and the life of a decision: recorded, then observed or cancelled."""
+
+import math
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from weaver.core.bridge import Bridge
+from weaver.core.changes import Restarted
+from weaver.core.feedback import SILENT
+from weaver.core.replica import Replica
+from weaver.core.request import Erasure, Request
+from weaver.planner.decision import Decision, FullPrompt
+from weaver.planner.permission import Permit, first_permitted
+from weaver.planner.state import State
+from weaver.settings import Settings
+from weaver.support.faults import Faults, logger
+
+_SILENT = (
+    f"weaver predicts no hits until the engine reports one: {SILENT} in a row were predicted and"
+    " reported as 0. `weaver doctor` looks for the cause."
+)
+
+
+class Planner:
+    """Serving, `plan`, `replay` and the benchmarks all run this. It works on integer keys."""
+
+    def __init__(self, settings: Settings, faults: Faults | None = None) -> None:
+        self.state = State(settings, faults or Faults())
+
+    def plan(
+        self,
+        retrieved: Request,
+        *,
+        record: bool,
+        order: Sequence[int] | None = None,
+        avoid: Sequence[str] = (),
+        permit: Permit | None = None,
+        window: float = math.inf,
+    ) -> Decision:
+        """Choose a replica that is not in `avoid`, and an order unless one is given.
+
+        A bridge may add the chunks that `permit` accepts, in a prompt of up to `window` tokens.
+        """
+        state, request = self.state, retrieved
+        bridged = self._find_bridge(request, permit, window) if state.cluster.spec.bridge else None
+        with state as cluster:
+            index, bridge = bridged or (cluster.pick(request, order, avoid), None)
+            replica = cluster.replicas[index]
+            replica.cache.advance(request.time)
+            if bridge and replica.bridges.holds(bridge):
+                request, order = bridge.request, bridge.order
+            order = replica.order(request) if order is None else list(order)
+            request = replica.cache.with_breakpoints(request, order)
+            decision = Decision(retrieved, request, order, index, state.erasures.count)
+            _predict(decision, replica)
+            if record:
+                decision.state = "recorded"
+                self._insert(decision)
+            return decision
+
+    def record(self, decision: Decision) -> None:
+        with self.state:
+            self._record(decision)
+
+    def observe(self, decision: Decision, reported: int | None) -> None:
+        with self.state as cluster:
+            if decision.state == "observed":
+                return
+            self._record(decision)  # a report shows that it was sent
+            decision.state, decision.reported = "observed", reported
+            replica, record = cluster.replicas[decision.replica], decision.record
+            if reported is not None and record is not None and cluster.owns(record):
+                was_silent = replica.feedback.silent
+                decision.missed = replica.feedback.observe(
+                    replica.cache, record, decision.predicted, reported, decision.followed()
+                )
+                if replica.feedback.silent and not was_silent:
+                    self.state.later.append(partial(logger.warning, _SILENT))
+            self.state.tell("observed", decision, replica.cache)
+
+    def cancel(self, decision: Decision) -> None:
+        with self.state:
+            if decision.state == "recorded":
+                decision.state = "cancelled"
+                self._take_back(decision)
+
+    def amend(self, decision: Decision, counted: Request, prompt: FullPrompt | None) -> None:
+        """Put a request whose lengths were counted in the place of its recorded estimate."""
+        with self.state:
+            if decision.record is not None and decision.state != "cancelled":
+                self._take_back(decision)
+                decision.request, decision.prompt = counted, prompt
+                self._insert(decision)
+
+    def forget(self, change: Erasure | Restarted) -> None:
+        with self.state:
+            self.state.apply(change)
+            self.state.tell("forgot", change)
+
+    def any_replica(self, avoid: Sequence[str] = ()) -> str | None:
+        """Name a replica for a request that is not planned."""
+        with self.state as cluster:
+            return cluster.router.names[cluster.router.rotate(avoid)]
+
+    def _find_bridge(
+        self, request: Request, permit: Permit | None, window: float
+    ) -> tuple[int, Bridge] | None:
+        """Return a replica and a bridge on it. `permit` is asked while the lock is not held."""
+
+        def search(refused: set[int]) -> Bridge | None:
+            with self.state as cluster:
+                return cluster.replicas[index].bridge(request, window, refused)
+
+        with self.state as cluster:
+            cluster.versions.see(request.context[0], request.keys, request.ids)
+            if permit is None:
+                return None
+            index = cluster.pick(request, None, ())
+        return (index, bridge) if (bridge := first_permitted(search, permit)) else None
+
+    def _record(self, decision: Decision) -> None:
+        """Predict again, since other requests may have come since the plan."""
+        if decision.state in ("planned", "cancelled"):
+            replica = self.state.cluster.replicas[decision.replica]
+            replica.cache.advance(time.monotonic())
+            _predict(decision, replica)
+            decision.state = "recorded"
+            self._insert(decision)
+
+    def _insert(self, decision: Decision) -> None:
+        cluster = self.state.cluster
+        kept = self.state.erasures.spared(decision.request, decision.order, decision.erasures)
+        decision.record = cluster.record(decision.replica, *kept) if kept else None
+        self.state.tell("recorded", decision, cluster.replicas[decision.replica].cache)
+
+    def _take_back(self, decision: Decision) -> None:
+        if decision.record is not None:
+            self.state.cluster.cancel(decision.replica, decision.record)
+        self.state.tell("cancelled", decision)
+
+
+def _predict(decision: Decision, replica: Replica) -> None:
+    decision.predicted = replica.cache.hit(decision.request, decision.order)
+    decision.claimed = 0 if replica.feedback.silent else decision.predicted

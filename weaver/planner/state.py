@@ -1,0 +1,88 @@
+"""All that the planner knows, under its one lock."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from weaver.core.changes import Change
+from weaver.core.cluster import Cluster
+from weaver.core.erasures import Erasures
+from weaver.core.policies import POLICIES
+from weaver.core.request import Erasure
+from weaver.core.spec import Spec
+from weaver.planner.listener import Listener
+from weaver.planner.stats import Stats
+from weaver.settings import Settings
+from weaver.support.faults import Faults
+from weaver.support.threads import ForkSafeLock
+
+_FAILED = "went on after a listener failed"
+
+
+class State:
+    """`with state as cluster:` holds the lock. Never call the caller's functions inside it.
+
+    A fault inside it may leave the trees half updated, so it empties them.
+    """
+
+    def __init__(self, settings: Settings, faults: Faults) -> None:
+        self.settings, self.cluster, self._faults = settings, _new_cluster(settings), faults
+        self.erasures = Erasures()
+        self.listeners: list[Listener] = []
+        self.later: list[Callable[[], object]] = []
+        """Work for when the lock is released."""
+        self._guard = ForkSafeLock()
+
+    def __enter__(self) -> Cluster:
+        for listener in self.listeners:
+            listener.wake()
+        self._guard.lock.acquire()
+        return self.cluster
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        later, self.later = self.later, []
+        try:
+            if failure:
+                self.start_afresh(self.settings)
+        finally:
+            self._guard.lock.release()
+        for job in later:
+            try:
+                job()
+            except Exception as error:
+                self._faults.note(_FAILED, error)
+
+    def stats(self) -> Stats:
+        with self._guard.lock:
+            used = sum(replica.cache.tree.used for replica in self.cluster.replicas)
+            stats = Stats(errors=self._faults.total, resident_tokens=used)
+            for listener in self.listeners:
+                listener.add_to(stats)
+            return stats
+
+    # The rest needs the lock to be held.
+
+    def tell(self, event: Literal["recorded", "cancelled", "observed", "forgot"], *of: Any) -> None:
+        for listener in self.listeners:
+            try:
+                if job := getattr(listener, event)(*of):
+                    self.later.append(job)
+            except Exception as error:
+                self.later.append(partial(self._faults.note, _FAILED, error))
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Erasure):
+            self.erasures.add(change)
+        self.cluster.apply(change, time.monotonic())
+
+    def start_afresh(self, settings: Settings) -> None:
+        down = self.cluster.router.down
+        self.settings, self.cluster = settings, _new_cluster(settings)
+        self.cluster.router.down = down
+
+
+def _new_cluster(settings: Settings) -> Cluster:
+    spec = Spec(*(getattr(settings, name) for name in Spec._fields))
+    spec = spec if settings.policy == "best" else spec._replace(bridge=0)  # only it can bridge
+    return Cluster(spec, POLICIES[settings.policy]())

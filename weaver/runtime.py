@@ -1,0 +1,111 @@
+"""Builds a Weaver's parts from its settings, and ends their threads."""
+
+import secrets
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from weaver.engines.kv_listener import KvEvents
+from weaver.engines.lookup import ServerLookup
+from weaver.errors import SettingsError, check_count
+from weaver.inputs import scopes, tokens
+from weaver.inputs.items import Frame, Reader
+from weaver.inputs.keys import Keys, SharedKeys
+from weaver.planner.items import ItemPlanner
+from weaver.planner.listener import Listener
+from weaver.planner.planner import Planner
+from weaver.settings import Settings
+from weaver.store import open_store
+from weaver.store.sharing import Sharing
+from weaver.support.faults import Faults, logger
+from weaver.telemetry.totals import Totals
+from weaver.telemetry.trace import TraceFile
+
+
+class Runtime:
+    """What weaver's own modules use of a Weaver. No part refers back to it, so that a Weaver
+    which is dropped ends its threads at once.
+    """
+
+    def __init__(self, given: Settings, text: Callable[[Any], str] | None = None) -> None:
+        if given.kv_events and not given.url:
+            raise SettingsError("kv_events: it needs the URL of that vLLM server in `engine`")
+        if given.kv_events and len(given.replicas) > 1:
+            raise SettingsError("kv_events: it follows one engine, not several replicas")
+        count = tokens.counter(given.tokenizer)
+        self.given, self.faults = given, Faults()
+        self.lookup = ServerLookup(given, self.faults, self._server_found)
+        settings = self._informed()
+        if given.url and not given.tokenizer:
+            count = self.lookup.count
+        keys = SharedKeys(given.key) if given.store else Keys()
+        self.reader = Reader(count, text, settings.remembered, keys)
+        self.planner = Planner(settings, self.faults)
+        self.state = self.planner.state
+        self.store = store = open_store(settings, self.faults)
+        self.items = ItemPlanner(self.planner, self.reader, self.faults, lambda: store.current)
+        self._plain_frame = Frame(None, None, given.head_tokens, given.tail_tokens)
+        self._salt_key = given.key or secrets.token_bytes(32)
+        self._lone_salt = bool(given.store) and not given.key  # until that has been logged
+        weakref.finalize(self, _close, self.state.listeners, wait=False)
+        self.state.listeners += filter(None, (make(self) for make in LISTENERS))
+        for listener in self.state.listeners:
+            listener.wake()
+
+    @property
+    def settings(self) -> Settings:
+        """Those that were given, and what the server has told since."""
+        return self.state.settings
+
+    def frame(self, scope: Hashable, prefix: Hashable, head: Any = None, tail: Any = None) -> Frame:
+        if scope is prefix is head is tail is None:
+            return self._plain_frame
+        head = self.given.head_tokens if head is None else check_count("head_tokens", head)
+        tail = self.given.tail_tokens if tail is None else check_count("tail_tokens", tail)
+        return Frame(scope, prefix, head, tail)
+
+    def cache_salt(self, scope: Hashable) -> str | None:
+        if scope is not None and self._lone_salt:
+            self._lone_salt = False
+            logger.warning(
+                "weaver has a store but no salt_key, so the engine shares no scope's cache between"
+                " workers or across a restart. Give them all one WEAVER_SALT_KEY."
+            )
+        return None if scope is None else scopes.salt(self._salt_key, scope)
+
+    def close(self) -> None:
+        _close(self.state.listeners, wait=True)
+
+    def _informed(self) -> Settings:
+        """Take in what is known of the engine. Return the settings to plan with."""
+        given, server = self.given, self.lookup.server
+        assumed = "server" if given.url else given.engine or "vllm"
+        self.engine_kind = server.kind if server else assumed
+        """It decides the form of a prompt."""
+        told = server is not None and server.kind != "server" and given.tokenizer is None
+        self.counts_exactly = told or given.tokenizer not in (None, tokens.estimate)
+        """Whether lengths come from a tokenizer."""
+        settings = given.but(policy="retrieval", pin=0) if given.shadow else given
+        if server is None:
+            return settings
+        return settings.informed(server.cache_tokens, server.block_size, server.window)
+
+    def _server_found(self) -> None:
+        settings = self._informed()
+        with self.state:
+            self.state.start_afresh(settings)
+        self.store.rewind()
+
+
+LISTENERS: list[Callable[[Runtime], Listener | None]] = [
+    lambda run: Totals(),
+    lambda run: run.lookup if run.settings.url else None,
+    lambda run: TraceFile(run.settings, run.faults) if run.settings.trace else None,
+    lambda run: KvEvents(run.lookup, run.state, run.faults) if run.settings.kv_events else None,
+    lambda run: Sharing(run.store, run.state) if run.settings.store else None,
+]
+
+
+def _close(listeners: list[Listener], wait: bool) -> None:
+    for listener in reversed(listeners):
+        listener.close(wait)

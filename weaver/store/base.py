@@ -1,0 +1,41 @@
+"""The `Store` seam: it carries changes between workers, or to a later one."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from weaver.store.entries import Entry
+
+Receiver = Callable[[Sequence[Entry], bool], None]
+"""Takes other workers' entries, and whether some before them may have been missed."""
+
+
+class Store:
+    """As it stands, this is the store of a Weaver that has none."""
+
+    def __init__(self) -> None:
+        self.notes: deque[list[Any]] = deque(maxlen=5000)
+        """Other workers' notes, which wait for the proxy to take them."""
+
+    @property
+    def current(self) -> bool:
+        """Whether every change that others have published is likely to have come."""
+        return True
+
+    def start(self, receive: Receiver) -> None:
+        """Pass on what is stored, and from then on what others publish."""
+
+    def wake(self) -> None:
+        """Make sure that it runs in this process, which may be a fork."""
+
+    def publish(self, entry: Entry) -> None:
+        """This does not wait."""
+
+    def flush(self) -> None:
+        """Wait briefly until other workers can see every `forget`, in case the process ends now."""
+
+    def rewind(self) -> None:
+        """Pass everything on again, since the receiver has started afresh."""
+
+    def close(self) -> None:
+        """Store what is waiting, and end."""

@@ -1,0 +1,54 @@
+"""Joins a planner to a store, in both directions."""
+
+import secrets
+import weakref
+from collections.abc import Sequence
+
+from weaver.core.caches.model import CacheModel
+from weaver.core.changes import Cancelled, Recorded, Restarted
+from weaver.core.request import Erasure
+from weaver.planner.decision import Decision
+from weaver.planner.listener import Later, Listener
+from weaver.planner.state import State
+from weaver.store.base import Store
+from weaver.store.entries import Entry, Note
+
+
+class Sharing(Listener):
+    def __init__(self, store: Store, state: State) -> None:
+        self._store, self._names = store, state.cluster.shared_names
+        self._state = weakref.ref(state)  # the store's threads must not keep it alive
+        store.start(self._receive)
+
+    def wake(self) -> None:
+        self._store.wake()
+
+    def recorded(self, decision: Decision, cache: CacheModel) -> None:
+        if (record := decision.record) is not None:
+            serial = decision.memo["serial"] = secrets.randbits(48)
+            name = self._names[decision.replica]
+            self._store.publish(Recorded(serial, name, record.request, record.order))
+
+    def cancelled(self, decision: Decision) -> None:
+        if decision.record is not None:
+            self._store.publish(Cancelled(decision.memo["serial"]))
+
+    def forgot(self, change: Erasure | Restarted) -> Later:
+        self._store.publish(change)
+        return self._store.flush if isinstance(change, Erasure) else None
+
+    def close(self, wait: bool) -> None:
+        self._store.close()
+
+    def _receive(self, entries: Sequence[Entry], gap: bool) -> None:
+        if (state := self._state()) is None:
+            return
+        for entry in entries:
+            if isinstance(entry, Note):
+                self._store.notes.append(entry.values)
+                continue
+            with state:  # for one at a time, so that no request waits for many
+                state.apply(entry)
+        with state as cluster:
+            for replica in cluster.replicas if gap else ():  # a forget may have been missed
+                replica.candidates.release()

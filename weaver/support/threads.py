@@ -1,0 +1,100 @@
+"""A lock and a background thread that survive a fork."""
+
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+
+
+class ForkSafeLock:
+    """Holds `lock`. A fork waits for it, so the child gets whole state and a free lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        with _registry.lock:
+            _registry.members.add(self)
+
+
+class Worker:
+    """A daemon thread, which each process that calls `wake` starts for itself.
+
+    `prepare` runs just before that, with a lock held. `run` returns once `rest` gives False.
+    """
+
+    def __init__(self, run: Callable[[], None], prepare: Callable[[], None] = lambda: None) -> None:
+        self._run, self._prepare = run, prepare
+        self._guard = ForkSafeLock()
+        self._process: int | None = None
+        self.stopped = False
+
+    @property
+    def started(self) -> bool:
+        return self._process == os.getpid()
+
+    def wake(self) -> bool:
+        """Return whether this call started the thread."""
+        if self.started or self.stopped:
+            return False
+        with self._guard.lock:
+            if self.started:
+                return False
+            self._prepare()
+            self._nudges = queue.SimpleQueue[None]()  # unlike an Event, safe in a finalizer
+            self._thread = threading.Thread(target=self._run, name="weaver", daemon=True)
+            self._thread.start()
+            self._process = os.getpid()
+            return True
+
+    def rest(self, seconds: float | None) -> bool:
+        """Wait that long, or for a nudge. Return whether to go on."""
+        with contextlib.suppress(queue.Empty):
+            self._nudges.get(not self.stopped, seconds)
+        return not self.stopped
+
+    def nudge(self) -> None:
+        if self.started and self._nudges.empty():
+            self._nudges.put(None)
+
+    def stop(self, wait: float | None = 0) -> None:
+        """Tell the thread to end, and wait so many seconds for it."""
+        self.stopped = True
+        self.nudge()
+        if self.started and wait != 0 and threading.current_thread() is not self._thread:
+            self._thread.join(wait)
+
+
+class _Registry:
+    """Fork handlers belong to the process and cannot be removed, so one set serves all locks."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.members: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+        self._held: list[ForkSafeLock] = []
+
+    def before(self) -> None:
+        self.lock.acquire()
+        for member in list(self.members):
+            member.lock.acquire()
+            self._held.append(member)
+
+    def in_parent(self) -> None:
+        while self._held:
+            self._held.pop().lock.release()
+        self.lock.release()
+
+    def in_child(self) -> None:
+        # New locks, since the old ones may have waiters that do not exist in this process.
+        while self._held:
+            self._held.pop().lock = threading.Lock()
+        self.lock = threading.Lock()
+
+
+_registry = _Registry()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_registry.before,
+        after_in_parent=_registry.in_parent,
+        after_in_child=_registry.in_child,
+    )
