@@ -96,17 +96,10 @@ def compare(first: Logged, second: Logged) -> Difference | None:
     costly = wasted >= max(WORTH, WORTH_SHARE * sum(len(text) for _, text in second.parts))
     causes = list(dict.fromkeys(_causes({name, other_name}, one, other, at, rests, costly)))
     hidden = {name, other_name} & {"the cache salt"}
-    return Difference(
-        first,
-        second,
-        name or other_name,
-        one.count("\n", 0, at) + 1,
-        at - start + 1,
-        ("", "") if hidden else (_excerpt(one, at), _excerpt(other, at)),
-        sum(len(text) for _, text in first.parts[:index]) + at,
-        wasted,
-        causes,
-    )
+    excerpts = ("", "") if hidden else (_excerpt(one, at), _excerpt(other, at))
+    part, line, column = name or other_name, one.count("\n", 0, at) + 1, at - start + 1
+    shared = sum(len(text) for _, text in first.parts[:index]) + at
+    return Difference(first, second, part, line, column, excerpts, shared, wasted, causes)
 
 
 def _causes(

@@ -1,8 +1,8 @@
 """A report as tables of text, for the terminal and the page alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weaver.replay.report import Report
 
@@ -28,9 +28,23 @@ def summary(report: Report) -> str:
     )
 
 
-def tables(report: Report) -> Iterator[Table]:
-    for some in _bill, _policies, _ceilings, _replicas, _sweep, _layouts:
-        yield from some(report)
+_WAYS = {
+    "retrieval": "retrieval order, round robin",
+    "round_robin": "reordered, round robin",
+    "by_prefix": "reordered, by prefix",
+    "joint": "joint",
+}
+
+
+def tables(report: Report) -> list[Table]:
+    every = *_bill(report), *_policies(report), _ceilings(report), *_variations(report)
+    return [table for table in every if table.rows]
+
+
+def _table(title: str, first: str, rows: Mapping[str, Any], columns: Mapping[str, str]) -> Table:
+    """A column is a format, in which `o` stands for the row's object."""
+    cells = [[name, *(form.format(o=o) for form in columns.values())] for name, o in rows.items()]
+    return Table(title, [first, *columns], cells)
 
 
 def _part(report: Report) -> str:
@@ -40,122 +54,60 @@ def _part(report: Report) -> str:
 
 def _bill(report: Report) -> Iterator[Table]:
     if (bill := report.bill) is not None:
+        ordered = "retriever's order" + ", weaver's markers" * (bill.mark_all is not None)
         amounts = {
             "no caching": bill.no_caching,
             "retriever's order, every prompt marked": bill.mark_all,
-            "retriever's order"
-            + ", weaver's markers" * (bill.mark_all is not None): bill.retrieval,
+            ordered: bill.retrieval,
             report.policy: bill.weaver,
         }
-        yield Table(
-            "The estimated bill for the prompts",
-            ["way", "bill", "against no caching"],
-            [
-                [name, f"{amount:,.4f}", f"{amount / (bill.no_caching or 1) - 1:+.1%}"]
-                for name, amount in amounts.items()
-                if amount is not None
-            ],
-        )
+        rows = {k: (n, n / (bill.no_caching or 1) - 1) for k, n in amounts.items() if n is not None}
+        columns = {"bill": "{o[0]:,.4f}", "against no caching": "{o[1]:+.1%}"}
+        yield _table("The estimated bill for the prompts", "way", rows, columns)
 
 
 def _policies(report: Report) -> Iterator[Table]:
-    savings, effects = [], []
-    for name, each in report.policies.items():
-        tokens, shift, time = each.computed_tokens, each.top_chunk_shift, each.planner_microseconds
-        shares = (f"{share:.1%}" for share in (each.saving, each.median_saving, each.hit_rate))
-        savings.append(
-            [name, *shares, *(f"{n:,.0f}" for n in (tokens.p50, tokens.p95, tokens.p99))]
-        )
-        moves = f"{each.top_chunk_moved:.0%}", f"{shift.mean:.1f}", f"{shift.p95:.0f}"
-        effects.append([name, *moves, f"{time.p50:,.0f}", f"{time.p99:,.0f}"])
-    yield Table(
-        "Savings, and tokens computed for a request",
-        ["policy", "saving", "median saving", "hit rate", "p50", "p95", "p99"],
-        savings,
-    )
-    if report.settings.bridge:
-        yield Table(
-            f"Bridging, with up to {report.settings.bridge:g} added tokens for each retrieved",
-            ["policy", "saving in tokens", "prompt growth", "saving under the cost model"],
-            [
-                [name, f"{each.saving:.1%}", f"{each.prompt_growth:.2f}", f"{each.cost_saving:.1%}"]
-                for name, each in report.policies.items()
-                if name in ("unbridged", "best")
-            ],
-        )
-    yield Table(
-        "How far the top-ranked chunk moves, and the planner's measured time",
-        ["policy", "moved", "places, mean", "places, p95", "µs, p50", "µs, p99"],
-        effects,
-    )
+    rows, bridge = report.policies, report.settings.bridge
+    columns = {"saving": "{o.saving:.1%}", "median saving": "{o.median_saving:.1%}"}
+    columns["hit rate"] = "{o.hit_rate:.1%}"
+    columns |= {p: f"{{o.computed_tokens.{p}:,.0f}}" for p in ("p50", "p95", "p99")}
+    yield _table("Savings, and tokens computed for a request", "policy", rows, columns)
+    title = f"Bridging, with up to {bridge:g} added tokens for each retrieved"
+    bridged = {name: rows[name] for name in rows if bridge and name in ("unbridged", "best")}
+    columns = {"saving in tokens": "{o.saving:.1%}", "prompt growth": "{o.prompt_growth:.2f}"}
+    columns["saving under the cost model"] = "{o.cost_saving:.1%}"
+    yield _table(title, "policy", bridged, columns)
+    title = "How far the top-ranked chunk moves, and the planner's measured time"
+    columns = {"moved": "{o.top_chunk_moved:.0%}", "places, mean": "{o.top_chunk_shift.mean:.1f}"}
+    columns["places, p95"] = "{o.top_chunk_shift.p95:.0f}"
+    columns |= {f"µs, {p}": f"{{o.planner_microseconds.{p}:,.0f}}" for p in ("p50", "p99")}
+    yield _table(title, "policy", rows, columns)
 
 
-def _ceilings(report: Report) -> Iterator[Table]:
-    ceilings, part = report.ceilings, _part(report)
-    yield Table(
-        "Ceilings (the first two hold for ordering alone)"
-        if report.settings.bridge
-        else "Ceilings",
-        ["ceiling", "saving"],
-        [
-            ["oracle: each request's best match (best also plans ahead)", f"{ceilings.oracle:.1%}"],
-            [f"spanning tree: no order saves more{part}", f"{ceilings.spanning_tree:.1%}"],
-            ["recurrence: each chunk computed once", f"{ceilings.recurrence:.1%}"],
-        ],
-    )
+def _ceilings(report: Report) -> Table:
+    rows = {
+        "oracle: each request's best match (best also plans ahead)": report.ceilings.oracle,
+        f"spanning tree: no order saves more{_part(report)}": report.ceilings.spanning_tree,
+        "recurrence: each chunk computed once": report.ceilings.recurrence,
+    }
+    title = "Ceilings" + " (the first two hold for ordering alone)" * bool(report.settings.bridge)
+    return _table(title, "ceiling", rows, {"saving": "{o:.1%}"})
 
 
-_WAYS = {
-    "retrieval": "retrieval order, round robin",
-    "round_robin": "reordered, round robin",
-    "by_prefix": "reordered, by prefix",
-    "joint": "joint",
-}
-
-
-def _replicas(report: Report) -> Iterator[Table]:
-    if report.replicas:
-        yield Table(
-            f"Over {report.settings.replicas} replicas, each with such a cache",
-            ["order and replica", "saving", "hit rate", "most requests", "most tokens"],
-            [
-                [
-                    *(_WAYS[name], f"{each.saving:.1%}", f"{each.hit_rate:.1%}"),
-                    *(
-                        f"{n:.2f} of the mean"
-                        for n in (each.request_imbalance, each.token_imbalance)
-                    ),
-                ]
-                for name, each in report.replicas.items()
-            ],
-        )
-
-
-def _sweep(report: Report) -> Iterator[Table]:
-    if report.sweep:
-        yield Table(
-            "By cache size",
-            ["tokens", "hit rate, retrieval", f"hit rate, {report.policy}", "saving"],
-            [
-                [
-                    f"{s.cache_tokens:,}",
-                    f"{s.hit_rate_before:.1%}",
-                    f"{s.hit_rate:.1%}",
-                    f"{s.saving:.1%}",
-                ]
-                for s in report.sweep
-            ],
-        )
-
-
-def _layouts(report: Report) -> Iterator[Table]:
-    if report.layouts:
-        part = _part(report)
-        yield Table(
-            f"Tokens a request, with {report.settings.turn_tokens:,} of history a turn{part}",
-            ["layout", "computed, retrieval", f"computed, {report.policy}", "prompt"],
-            [
-                [name, *(f"{n:,.0f}" for n in (each.computed_before, each.computed, each.prompt))]
-                for name, each in report.layouts.items()
-            ],
-        )
+def _variations(report: Report) -> Iterator[Table]:
+    """Of the number of replicas, the size of the cache and the layout of chat history."""
+    given, policy = report.settings, report.policy
+    ways = {_WAYS[name]: each for name, each in report.replicas.items()}
+    columns = {"saving": "{o.saving:.1%}", "hit rate": "{o.hit_rate:.1%}"}
+    columns["most requests"] = "{o.request_imbalance:.2f} of the mean"
+    columns["most tokens"] = "{o.token_imbalance:.2f} of the mean"
+    title = f"Over {given.replicas} replicas, each with such a cache"
+    yield _table(title, "order and replica", ways, columns)
+    sizes = {f"{size.cache_tokens:,}": size for size in report.sweep}
+    columns = {"hit rate, retrieval": "{o.hit_rate_before:.1%}"}
+    columns |= {f"hit rate, {policy}": "{o.hit_rate:.1%}", "saving": "{o.saving:.1%}"}
+    yield _table("By cache size", "tokens", sizes, columns)
+    columns = {"computed, retrieval": "{o.computed_before:,.0f}"}
+    columns |= {f"computed, {policy}": "{o.computed:,.0f}", "prompt": "{o.prompt:,.0f}"}
+    title = f"Tokens a request, with {given.turn_tokens:,} of history a turn{_part(report)}"
+    yield _table(title, "layout", report.layouts, columns)

@@ -8,17 +8,10 @@ from weaver.errors import WeaverError
 
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1}
 MAX_LAYERS = 10_000
-_UNGATED = {
-    "gpt2",
-    "gpt_neox",
-    "gptj",
-    "opt",
-    "falcon",
-    "bloom",
-    "phi",
-    "gpt_bigcode",
-    "starcoder2",
-}
+_UNGATED = (
+    *("gpt2", "gpt_neox", "gptj", "opt", "falcon", "bloom", "phi"),
+    *("gpt_bigcode", "starcoder2"),
+)
 _GEMMA3 = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
@@ -133,11 +126,8 @@ def _layers(config: _Config, layers: int) -> tuple[int, int, int, int]:
     if isinstance(kinds := get("layer_types") or get("layers_block_type"), list):
         full = sum(kind in ("full_attention", "attention") for kind in kinds)
         local = sum(kind in ("sliding_attention", "chunked_attention") for kind in kinds)
-        return (
-            (full, local, window, len(kinds) - full - local)
-            if window
-            else (full + local, 0, 0, len(kinds) - full - local)
-        )
+        stateful = len(kinds) - full - local
+        return (full, local, window, stateful) if window else (full + local, 0, 0, stateful)
     if nth := number("full_attention_interval", "attn_layer_period", default=0):
         return layers // nth, 0, 0, layers - layers // nth
     if not window or get("use_sliding_window") is False:

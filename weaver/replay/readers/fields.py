@@ -15,14 +15,8 @@ Row = tuple[str, Fields]
 
 # In each list, the first name that a row has is used.
 REQUEST_ID = (
-    "requestid",
-    "reqid",
-    "queryid",
-    "questionid",
-    "qid",
-    "searchid",
-    "traceid",
-    "request",
+    *("requestid", "reqid", "queryid", "questionid", "qid"),
+    *("searchid", "traceid", "request"),
 )
 QUESTION = ("query", "question", "userinput", "querytext")
 CHUNKS = (

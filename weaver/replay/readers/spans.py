@@ -109,11 +109,7 @@ def _span(span: Fields, place: str) -> tuple[Any, ...]:
     kind = str(first(span, _KIND) or ("retriever" if documents else "")).lower()
     id_ = first(span, ("contextspanid", "spanid"))
     start = fields.seconds(first(span, ("starttimeunixnano", "starttime")))
-    row = {
-        "id": id_,
-        "time": start,
-        "chunks": [documents[rank] for rank in sorted(documents)],
-    }
+    row = {"id": id_, "time": start, "chunks": [documents[rank] for rank in sorted(documents)]}
     ids = first(span, ("contexttraceid", "traceid")), id_, first(span, ("parentid", "parentspanid"))
     trace, own, parent = (None if value in (None, "") else ascii(value) for value in ids)
     failed = str(first(span, ("statusstatuscode", "statuscode"))).upper().endswith(("ERROR", "2"))
