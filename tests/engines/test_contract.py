@@ -12,11 +12,12 @@ from tests.support import LIKELIHOOD, LLAMACPP_URL, VLLM_URL, needs_llamacpp, ne
 from weaver.engines import DEFAULT_MODEL, connect
 from weaver.engines.protocol import EngineError, Usage
 from weaver.formats.providers import PROVIDERS
+from weaver.prompt import PromptBuilder
 from weaver.rag.answer import Answerer
 from weaver.rag.preload import Preloaded, warm
 
 REAL = [
-    "embedded",
+    pytest.param("embedded", marks=pytest.mark.slow),
     pytest.param("vllm", marks=needs_vllm),
     pytest.param("llama.cpp", marks=needs_llamacpp),
 ]
@@ -142,12 +143,18 @@ def test_a_refused_prompt_is_one_line_and_is_not_taken_for_cached(any_engine):
 def test_weaver_gains_and_predicts_what_the_engine_reports_under_eviction(engine):
     if engine.kind == "llama.cpp":
         pytest.skip("it keeps whole prompts, not blocks")
+    if engine.cache_tokens > 8000:
+        pytest.skip("the server's cache is too large to evict in this test")
     rng = random.Random(0)
     requests = [[passage(name) for name in rng.sample("abcdefghi", 3)] for _ in range(24)]
-    computed = {}
+    computed, evicted = {}, 0
     for policy in ("retrieval", "best"):
         answerer = Answerer(engine, 1, policy=policy)
         answers = [answerer.answer(items, f"{n}?", scope="x") for n, items in enumerate(requests)]
+        roomy = Answerer(engine, 1, policy="retrieval", cache_tokens=10**6).weaver
+        for each in answers:  # what the same prompts would hit if nothing were evicted
+            roomy.record(plan := PromptBuilder(roomy).build(each.prompt.plan.chunks, "?").plan)
+            evicted += plan.cached_tokens - each.usage.cached_tokens > 2 * engine.block_size
         misses = [
             abs(each.prompt.plan.cached_tokens - each.usage.cached_tokens) for each in answers
         ]
@@ -156,5 +163,4 @@ def test_weaver_gains_and_predicts_what_the_engine_reports_under_eviction(engine
             each.usage.prompt_tokens - each.usage.cached_tokens for each in answers
         )
     assert computed["best"] < 0.9 * computed["retrieval"]
-    if engine.cache_tokens > computed["best"]:
-        pytest.skip("the server's cache is too large to evict in this test")
+    assert evicted > 2  # more than the misses that are allowed

@@ -23,6 +23,7 @@ def test_adjusted_f1_leaves_out_what_the_baseline_cannot_answer():
     assert "| +0.00 (-0.40 to +0.40) | -0.40 (-0.40 to -0.40) |" in rows
 
 
+@pytest.mark.slow
 def test_a_users_own_questions_run_in_every_arm(tmp_path, capsys):
     cities = {"France": "Paris", "Italy": "Rome", "Peru": "Lima"}
     corpus = [{"id": k, "text": f"The capital of {k} is {v}. " * 2} for k, v in cities.items()]
@@ -38,7 +39,14 @@ def test_a_users_own_questions_run_in_every_arm(tmp_path, capsys):
     paths[0].write_text(json.dumps(trace)), paths[1].write_text(json.dumps(corpus))
     quality.main([*map(str, paths[:2]), "--questions=1", "--max-tokens=8", f"--answers={paths[2]}"])
     (result,) = (row["arms"] for row in json_lines(paths[2].read_text()))
-    assert all(result[arm]["log likelihood"] < 0 for arm in questions.ARMS)
+    likelihoods = {arm: scores["log likelihood"] for arm, scores in result.items()}
+    assert list(likelihoods) == list(questions.ARMS)
+    # Each arm's own prompt reached the model, which then found the right answer likely.
+    assert len({likelihoods[arm] for arm in ("retrieval", "ranking line", "bridge=1", "CAG")}) >= 3
+    assert {arm for arm in result if result[arm]["changed"]} == {
+        arm for arm in result if likelihoods[arm] != likelihoods["retrieval"]
+    }
+    assert min(likelihoods.values()) > -4
     assert result["retrieval"]["F1"] > 0
     assert result["bridge=1"]["changed"]
     assert "| CAG | 1 | 1 |" in capsys.readouterr().out

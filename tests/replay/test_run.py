@@ -52,7 +52,11 @@ def test_the_three_layouts_worked_by_hand():
         "append_only": layout([304, 80, 176], [304, 80, 176], [304, 336, 464]),
     }
     narrow = run.replay(trace, Settings(window_tokens=340), turn_tokens=32).layouts
-    assert all(each.prompt <= 340 for each in narrow.values())
+    assert narrow == {  # the third prompt would not fit, so it loses the first turn
+        "history_first": layout([304, 272, 272], [304, 272, 272], [304, 336, 336]),
+        "chunks_first": layout([304, 272, 176], [304, 80, 176], [304, 336, 336]),
+        "append_only": layout([304, 80, 272], [304, 80, 272], [304, 336, 336]),
+    }
 
 
 def test_each_size_of_the_sweep_is_a_replay_at_that_size():
