@@ -4,10 +4,14 @@ BIN := .venv/bin
 # One tested release, so that a fresh clone does not depend on the day. `make TORCH=torch` lifts it.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench savings
+.PHONY: demo check test lint docs bench savings
 
 demo: .venv/rag
 	$(BIN)/weaver demo $(ARGS)
+
+# With no way to reach a model, a test that needs one and is not marked as slow fails here.
+check: lint
+	HF_HUB_OFFLINE=1 HF_HOME=.venv/no-models $(BIN)/pytest --quiet -m "not slow" -n auto $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest $(ARGS)
@@ -17,6 +21,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev
+	$(BIN)/python docs/generate.py
 
 bench: .peer
 	PYTHONPATH=.peer $(BIN)/python -m eval.speed $(ARGS)

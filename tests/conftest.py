@@ -19,6 +19,21 @@ os.environ["HAYSTACK_TELEMETRY_ENABLED"] = "False"
 os.environ.setdefault("HF_HOME", str(_cache / "huggingface"))
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Spare `make check` the import of torch, by the files in which every test is slow."""
+    quick = config.option.markexpr == "not slow" and collection_path.suffix == ".py"
+    return (quick and "\npytestmark = pytest.mark.slow" in collection_path.read_text()) or None
+
+
+def pytest_collection_modifyitems(items):
+    """A test is also slow if it skips without a server or the traces, or takes a slow fixture."""
+    for item in items:
+        reasons = (mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+        needy = any("WEAVER_TEST_" in reason or "shared" in reason for reason in reasons)
+        if needy or {"tokenizer", "valkey", "wheel"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

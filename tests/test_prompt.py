@@ -59,6 +59,7 @@ def tokens_of(encoder, prompt, text):
 
 @pytest.mark.parametrize("ending", ["", " ", "\n", "\n\n\n", " 3", " 서울", "\n```"])
 @pytest.mark.parametrize("follower", [[], [D], ["\n starts with space"]])
+@pytest.mark.slow
 def test_the_prefix_is_shared_in_tokens_to_the_end_of_the_shared_chunks(encoder, ending, follower):
     builder = PromptBuilder(Weaver(), ranking=True)
     first = send(builder, [A, B + ending, C], "One?")
@@ -68,6 +69,7 @@ def test_the_prefix_is_shared_in_tokens_to_the_end_of_the_shared_chunks(encoder,
     assert len(os.path.commonprefix(ids)) >= before + len(inside)  # noqa: RUF071
 
 
+@pytest.mark.slow
 def test_a_chunk_has_the_same_tokens_in_every_place(encoder):
     builder = PromptBuilder(Weaver(policy="retrieval"))
     seen = set()

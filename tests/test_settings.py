@@ -10,6 +10,7 @@ from weaver.settings import Settings, load
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.name)
+@pytest.mark.slow
 def test_each_example_works(path):
     weaver = Weaver(config=path)
     weaver.reorder(chunks("ab"))

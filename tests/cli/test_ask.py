@@ -27,6 +27,7 @@ def cached(err):
 @pytest.mark.parametrize(
     "engine", ["embedded", pytest.param(VLLM_URL, marks=needs_vllm, id="vllm")]
 )
+@pytest.mark.slow
 def test_it_answers_with_its_sources(cli, docs, engine):
     options = "--docs", docs, "--engine", engine, "--max-tokens", 16, "--scope", "acme"
     result = cli("ask", "Who is the mayor of Elmford?", *options)
@@ -52,6 +53,7 @@ class Typist(io.RawIOBase):
         return len(line)
 
 
+@pytest.mark.slow
 def test_it_keeps_asking_with_a_warm_cache_and_follows_edits(cli, docs):
     def session():
         yield b"Who is the mayor of Elmford?\r\n"
@@ -73,6 +75,7 @@ def test_it_keeps_asking_with_a_warm_cache_and_follows_edits(cli, docs):
     assert (result.status, "not UTF-8" in result.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_cag_preloads_once_keeps_its_kv_and_follows_edits(cli, docs, tmp_path_factory):
     def session():
         yield b"Who is the mayor of Elmford?\n"
@@ -90,6 +93,7 @@ def test_cag_preloads_once_keeps_its_kv_and_follows_edits(cli, docs, tmp_path_fa
 
 
 @pytest.mark.parametrize("past", [False, True])
+@pytest.mark.slow
 def test_hybrid_starts_its_first_question_from_a_pack(cli, docs, monkeypatch, past):
     monkeypatch.setenv("WEAVER_CACHED_PRICE", "0.1")  # so that nothing depends on a timing
     (docs / "past.csv").write_text("Who?\nWhere?\n")
@@ -99,6 +103,7 @@ def test_hybrid_starts_its_first_question_from_a_pack(cli, docs, monkeypatch, pa
     assert cached(result.err)[0] > 80
 
 
+@pytest.mark.slow
 def test_it_bridges_and_marks_what_it_added(cli, docs, monkeypatch):
     monkeypatch.setenv("WEAVER_CACHED_PRICE", "0")
     (docs / "pay.md").write_text("Wages are paid by the bank on the last Friday of each month.")
@@ -107,6 +112,7 @@ def test_it_bridges_and_marks_what_it_added(cli, docs, monkeypatch):
     assert re.search(r"3\. \S+ town.md:1 \(added from the cache\)", result.out)
 
 
+@pytest.mark.slow
 def test_it_goes_on_if_the_engine_cannot_be_timed_and_keeps_a_lower_window(cli, docs, monkeypatch):
     def noisy(engine):
         raise EngineError("the timings are too noisy")

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.support import passage
 
 
@@ -8,6 +10,7 @@ def row(out, name):
     return [int(cell.replace(",", "")) for cell in re.findall(r" ([\d,]+) ", line)]
 
 
+@pytest.mark.slow
 def test_both_orders_serve_the_same_prompts_and_weavers_computes_less(cli, tmp_path):
     docs, questions = tmp_path / "docs", tmp_path / "questions.txt"
     docs.mkdir()
@@ -23,6 +26,7 @@ def test_both_orders_serve_the_same_prompts_and_weavers_computes_less(cli, tmp_p
     assert "2/2" in result.err
 
 
+@pytest.mark.slow
 def test_with_docs_alone_it_says_where_the_questions_came_from(cli, tmp_path):
     (tmp_path / "note.txt").write_text("Cats purr.")
     out = cli("demo", "--docs", tmp_path, "--max-tokens", 2).out

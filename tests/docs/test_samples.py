@@ -137,7 +137,7 @@ def test_no_sample_escapes_these_tests(page):
     """A block marked `py` or `bash`, or a command in a `text` block, would never be run."""
     known = {"python", "sh", "toml", "text", "mermaid"} | {
         "batch.md": {"python vllm"},  # tests/engines/test_vllm_local.py
-        "proxy.md": {"json"},  # tests/proxy/test_rewrite.py
+        "proxy.md": {"json"},  # tests/rewrite/test_rewriter.py
         "traces.md": {"jsonl", "csv"},
     }.get(page.name, set())
     fences = re.findall(r"^( *)```(.*)\n((?s:.*?))^ *```", page.read_text("utf-8"), re.M)

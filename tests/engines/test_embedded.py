@@ -7,6 +7,8 @@ from weaver.engines.blocks import BlockCache
 from weaver.engines.embedded import EmbeddedEngine
 from weaver.engines.protocol import EngineError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def engine():

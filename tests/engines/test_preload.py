@@ -9,6 +9,8 @@ from weaver.engines.embedded import EmbeddedEngine
 from weaver.engines.protocol import EngineError
 from weaver.rag.preload import Preloaded
 
+pytestmark = pytest.mark.slow
+
 CORPUS = [passage("a"), "The capital of France is Paris."]
 
 

@@ -29,6 +29,8 @@ from weaver.errors import WeaverError
 from weaver.prompt import render
 from weaver.rag.index import DEFAULT_EMBEDDER
 
+pytestmark = pytest.mark.slow
+
 DEPTH, ROOM = 6, 1000
 HEAD = "<|im_start|>user\nRead these sources with care, and then answer the question below.\n\n"
 PERU = "Peru lies in South America. Its capital is Lima. Llamas graze on its high plains."

@@ -9,6 +9,8 @@ from eval import quality, report
 from tests.support import json_lines, passage
 from weaver.engines import DEFAULT_MODEL
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tokenizer):

@@ -42,6 +42,7 @@ def test_it_measures_a_real_engine(capsys):
     assert "16 of 16 requests" in out
 
 
+@pytest.mark.slow
 def test_a_squad_file_becomes_a_trace(cli, tmp_path):
     facts = {
         "Cats purr when they are content.": "Why do cats purr?",

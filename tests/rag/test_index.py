@@ -24,6 +24,7 @@ def sync(index, passages):
     return sum(map(len, embedded)), gone
 
 
+@pytest.mark.slow
 def test_it_follows_edits_and_embeds_each_text_once(tmp_path):
     path = tmp_path / "index.sqlite"
     index = Index(path)
@@ -36,6 +37,7 @@ def test_it_follows_edits_and_embeds_each_text_once(tmp_path):
     assert VectorStore(path, "another embedder").load() == {}
 
 
+@pytest.mark.slow
 def test_format_1_opens_whole_and_k_may_exceed_its_size(tmp_path):
     index = Index(shutil.copyfile(FIXTURES / "index-v1.sqlite", tmp_path / "index.sqlite"))
     assert sync(index, [CATS, TAX, RAIN]) == (0, [])

@@ -124,6 +124,7 @@ def test_a_history_is_rewritten_alike_by_every_worker(valkey):
     assert upstream.seen[-1][1] == chat(webui([A, B]), "So [2].", "And?")
 
 
+@pytest.mark.slow
 def test_behind_vllm_router_the_header_keeps_a_topic_on_one_replica():
     port = free_port()
     url = f"http://127.0.0.1:{port}"

@@ -61,7 +61,7 @@ def test_a_bridge_need_not_start_at_a_retrieved_chunk(warm):
         ({"cached_price": 0.7}, {}),
         ({"decode_price": 0.01, "answer_tokens": 200}, {}),
     ],
-    ids=str,
+    ids=lambda given: " ".join(given),
 )
 def test_each_of_these_prevents_it(warm, options, keywords):
     assert warm(bridge=0.25, window_tokens=592).plan(chunks("edca"), allow=True).added

@@ -277,7 +277,7 @@ class TestNeverFails:
                 assert names(weaver.reorder(chunks("xyzba"))) == "xyzba"
             else:
                 weaver.record(weaver.plan(chunks("xyzba")))
-        assert "KeyError at test_scheduler.py" in caplog.text
+        assert "KeyError at test_planner.py" in caplog.text
         assert "secret" not in caplog.text
         weaver.reorder(chunks("cd"))
         assert names(weaver.reorder(chunks("dc"))) == "cd"
