@@ -35,7 +35,7 @@ class Runtime:
         count = tokens.counter(given.tokenizer)
         self.given, self.faults = given, Faults()
         self.lookup = ServerLookup(given, self.faults, self._server_found)
-        settings = self._informed()
+        settings = self._adopt_server()
         if given.url and not given.tokenizer:
             count = self.lookup.count
         keys = SharedKeys(given.key) if given.store else Keys()
@@ -76,7 +76,7 @@ class Runtime:
     def close(self) -> None:
         _close(self.state.listeners, wait=True)
 
-    def _informed(self) -> Settings:
+    def _adopt_server(self) -> Settings:
         """Take in what is known of the engine. Return the settings to plan with."""
         given, server = self.given, self.lookup.server
         assumed = "server" if given.url else given.engine or "vllm"
@@ -91,7 +91,7 @@ class Runtime:
         return settings.informed(server.cache_tokens, server.block_size, server.window)
 
     def _server_found(self) -> None:
-        settings = self._informed()
+        settings = self._adopt_server()
         with self.state:
             self.state.start_afresh(settings)
         self.store.rewind()

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support import chunks, names, passage, replica
 from weaver import Chunk, Weaver, weave
+from weaver.api import runtime_of
 from weaver.planner import items
 from weaver.prompt import PromptBuilder
 from weaver.settings import Settings
@@ -325,3 +326,15 @@ def test_packs_hold_what_is_popular_and_related_and_requests_start_from_them():
     for pack in packs:
         weaver.reorder(pack)
     assert weaver.plan(chunks("wze"), allow=True).cached_tokens == 64 + 4 * 96
+
+
+def test_a_bridge_heeds_a_given_order_and_the_replicas_to_avoid():
+    runtime = runtime_of(weaver := Weaver(bridge=1, replicas=2))
+    weaver.record(first := weaver.plan(chunks("abcd")))
+
+    def plan(**options):
+        return runtime.items.plan(chunks("dca"), runtime.frame(None, None), allow=True, **options)
+
+    assert (plan().replica, names(plan().chunks)) == (first.replica, "abcd")
+    assert plan(order=[1, 0, 2]).order == [1, 0, 2]
+    assert plan(avoid=[first.replica]).replica != first.replica

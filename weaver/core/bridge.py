@@ -22,6 +22,7 @@ class Bridge(NamedTuple):
     request: Request  # with the added chunks after the retrieved ones
     order: list[int]
     added: list[Candidate]
+    replica: int = 0
 
 
 @dataclass(frozen=True, slots=True)

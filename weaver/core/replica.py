@@ -24,11 +24,10 @@ class Replica:
     def order(self, request: Request) -> list[int]:
         """Return every rank once, in prompt order. The pinned ones end it, the best one last."""
         cache, size = self.cache, len(request.keys)
-        pin = self._pin and min(self._pin, size)
-        if not cache.can_cache(request):
-            order = list(range(pin, size))
-        elif len(order := self.policy.start(cache, request, pin)) < size - pin:
-            rest = [*filterfalse({*order}.__contains__, range(pin, size))]
+        ranks = range(pin := min(self._pin, size), size)
+        order = self.policy.start(cache, request, pin) if cache.can_cache(request) else [*ranks]
+        if len(order) < len(ranks):
+            rest = [*filterfalse({*order}.__contains__, ranks)]
             order = self.policy.finish(cache, request, order, rest)
         if pin:
             order.extend(reversed(range(pin)))

@@ -45,7 +45,7 @@ class Request:
     breakpoints: Sequence[int] = ()
     """The places that have a cache marker."""
     given: Context = (None, None)
-    """The scope and the prefix as the caller gave them, for listeners."""
+    """The scope and the prefix before they became keys, for listeners."""
     tokens: int = field(init=False)
     """From the end of the head to the end of the last chunk."""
 

@@ -36,8 +36,8 @@ class Frame(NamedTuple):
     limits: BreakpointLimits = ANYWHERE
     measure: Callable[[str], int] | None = None
     """Gives the length of a chunk's text with what the prompt puts around it."""
-    exact: Callable[[], bool] = bool
-    """Tells afterwards whether the engine's tokenizer counted it all. By default it did not."""
+    exact: Callable[[], bool] = lambda: False
+    """Tells afterwards whether the engine's tokenizer counted it all."""
 
 
 ASSUMED_TOKENS = 200

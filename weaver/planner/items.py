@@ -75,10 +75,8 @@ class ItemPlanner:
         for item in items if self.planner.state.cluster.spec.bridge else ():
             with contextlib.suppress(Exception):  # the request has been counted as a fault
                 key, id_ = self.reader.identify(item)
-                kept, _ = self.reader.keys.context(scope, None)
                 if key is not None:
-                    with self.planner.state as cluster:
-                        cluster.versions.see(kept, [key], [id_])
+                    self.planner.see(self.reader.keys.context(scope, None)[0], [key], [id_])
 
     def record(self, plan: Plan[Any]) -> None:
         self._settle(plan, self.planner.record)

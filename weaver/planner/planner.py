@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 from weaver.core.bridge import Bridge
@@ -40,12 +40,15 @@ class Planner:
     ) -> Decision:
         """Choose a replica that is not in `avoid`, and an order unless one is given.
 
-        A bridge may add the chunks that `permit` accepts, in a prompt of up to `window` tokens.
+        A chosen order may bridge by chunks that `permit` accepts, up to `window` tokens in all.
         """
-        state, request = self.state, retrieved
-        bridged = self._find_bridge(request, permit, window) if state.cluster.spec.bridge else None
+        state, request, bridge = self.state, retrieved, None
+        if state.cluster.spec.bridge:
+            self.see(request.context[0], request.keys, request.ids)
+            if permit and order is None:  # it is asked between searches, while the lock is free
+                bridge = first_permitted(partial(self._bridge, request, avoid, window), permit)
         with state as cluster:
-            index, bridge = bridged or (cluster.pick(request, order, avoid), None)
+            index = bridge.replica if bridge else cluster.pick(request, order, avoid)
             replica = cluster.replicas[index]
             replica.cache.advance(request.time)
             if bridge and replica.bridges.holds(bridge):
@@ -98,26 +101,23 @@ class Planner:
             self.state.apply(change)
             self.state.tell("forgot", change)
 
+    def see(self, scope: Hashable, keys: Sequence[int], ids: Sequence[int | None]) -> None:
+        """Note the text that each id has now, so that no bridge adds an older one."""
+        with self.state as cluster:
+            cluster.versions.see(scope, keys, ids)
+
     def any_replica(self, avoid: Sequence[str] = ()) -> str | None:
         """Name a replica for a request that is not planned."""
         with self.state as cluster:
             return cluster.router.names[cluster.router.rotate(avoid)]
 
-    def _find_bridge(
-        self, request: Request, permit: Permit | None, window: float
-    ) -> tuple[int, Bridge] | None:
-        """Return a replica and a bridge on it. `permit` is asked while the lock is not held."""
-
-        def search(refused: set[int]) -> Bridge | None:
-            with self.state as cluster:
-                return cluster.replicas[index].bridge(request, window, refused)
-
+    def _bridge(
+        self, request: Request, avoid: Sequence[str], window: float, refused: set[int]
+    ) -> Bridge | None:
         with self.state as cluster:
-            cluster.versions.see(request.context[0], request.keys, request.ids)
-            if permit is None:
-                return None
-            index = cluster.pick(request, None, ())
-        return (index, bridge) if (bridge := first_permitted(search, permit)) else None
+            index = cluster.pick(request, None, avoid)  # as for a mere order
+            found = cluster.replicas[index].bridge(request, window, refused)
+            return found and found._replace(replica=index)
 
     def _record(self, decision: Decision) -> None:
         """Predict again, since other requests may have come since the plan."""

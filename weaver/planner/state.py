@@ -23,7 +23,8 @@ _FAILED = "went on after a listener failed"
 class State:
     """`with state as cluster:` holds the lock. Never call the caller's functions inside it.
 
-    A fault inside it may leave the trees half updated, so it empties them.
+    It wakes the listeners first, and does the work in `later` afterwards. A fault inside it may
+    leave the trees half updated, so it empties them.
     """
 
     def __init__(self, settings: Settings, faults: Faults) -> None:
