@@ -199,3 +199,8 @@ def test_events_are_found_with_any_line_ends_and_cuts(end, blank, mark):
         assert found == events or (end, blank) == (b"\r", b"\r\n")  # whose LF may start the next
     assert stream.with_data(events[0], b"new") == events[0].replace(b"1", b"new")
     assert stream.data(stream.with_data(events[2], b"new")) == b"new"
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_whole_event_does_not_wait_for_the_next(end):
+    assert EventStream().feed(whole := b"data: 1" + end + end) == [whole]
