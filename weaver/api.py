@@ -161,10 +161,10 @@ class Weaver:
         names, planner = self._runtime.settings.replicas, self._runtime.planner
         if name not in names:
             raise SettingsError(f"{name!r} is not one of the replicas")
-        with planner.state as cluster:
-            cluster.router.set_up(index := names.index(name), up)
+        with planner.state.guard.lock:
+            planner.state.cluster.router.set_up(index := names.index(name), up)
         if restarted:
-            planner.forget(Restarted(cluster.shared_names[index]))
+            planner.forget(Restarted(planner.state.cluster.shared_names[index]))
 
     def cache_salt(self, scope: Hashable) -> str | None:
         """Return the `cache_salt` to send with a scope's prompts, or None for no scope.

@@ -91,9 +91,7 @@ class Runtime:
         return settings.informed(server.cache_tokens, server.block_size, server.window)
 
     def _server_found(self) -> None:
-        settings = self._adopt_server()
-        with self.state:
-            self.state.start_afresh(settings)
+        self.state.change(self.state.start_afresh, self._adopt_server())
         self.store.rewind()
 
 

@@ -205,7 +205,7 @@ class ProxySettings(Settings, frozen=True):
     """The header that names the tenant, in place of `X-Tenant-ID`."""
     route_header: Names = ()
     """The header by which a router upstream pins a request to one of `replicas`."""
-    references: Switch = False
+    references: Annotated[bool, BeforeValidator(lambda value: _fold(value) or False)] = False
     """Shortens a chunk that already stands in full earlier in the conversation."""
 
 

@@ -138,3 +138,11 @@ def test_no_key_reaches_the_log(caplog):
         Weaver(engine=engine.url.replace("//", "//bob:sesame@"))
     assert "not accepted" in caplog.text
     assert "sesame" not in caplog.text
+
+
+def test_no_thread_waits_for_a_server_that_refused_the_key(tmp_path):
+    before = set(threading.enumerate())
+    with standin.serving({"*": (401, {})}) as engine:
+        weaver = Weaver(engine=engine.url, kv_events=f"ipc://{tmp_path}/e")
+    until(lambda: not [t for t in set(threading.enumerate()) - before if t.name == "weaver"])
+    assert weaver.reorder([TEXT]) == [TEXT]

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import os
 import random
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support import chunks, names
 from weaver import Weaver, weave
+from weaver.api import runtime_of
 
 
 @pytest.fixture
@@ -68,6 +70,7 @@ async def test_many_tasks_keep_their_own_items():
 FORKS = """
 import os, signal, threading
 from weaver import Chunk, Weaver
+from weaver.api import runtime_of
 
 weaver = Weaver()
 a, b = Chunk("a", tokens=96), Chunk("b", tokens=96)
@@ -91,3 +94,24 @@ for _ in range(20):
 def test_a_fork_amid_requests_is_warm_and_not_locked():
     result = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, timeout=200)
     assert result.stdout.split() == [b"0"] * 20
+
+
+def test_an_interrupt_at_any_call_leaves_the_lock_free():
+    """A signal's handler can raise as any Python function starts, an `__exit__` too."""
+    weaver = Weaver()
+    for interrupted in itertools.count():
+        calls = itertools.count()
+
+        def interrupt(*_, calls=calls, interrupted=interrupted):
+            if next(calls) == interrupted:
+                raise KeyboardInterrupt
+
+        sys.settrace(interrupt)
+        try:
+            weaver.reorder(["a", "b"])
+            break
+        except KeyboardInterrupt:
+            assert not runtime_of(weaver).state.guard.lock.locked()
+        finally:
+            sys.settrace(None)
+    assert interrupted > 20

@@ -1,9 +1,11 @@
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 
 from tests.support import chunks, names
 from weaver import Chunk, Stats, Weaver
 from weaver.core import erasures
-from weaver.core.cooccurrence import Cooccurrence
+from weaver.core.policies.best import Best
 from weaver.core.tree import Tree
 
 HEAD = 64
@@ -266,7 +268,7 @@ class TestNeverFails:
         assert "secret" not in caplog.text + repr(plan)
         assert names(weaver.reorder(chunks("ba"))) == "ab"
 
-    @pytest.mark.parametrize(("owner", "method"), [(Tree, "_evict"), (Cooccurrence, "add")])
+    @pytest.mark.parametrize(("owner", "method"), [(Tree, "_evict"), (Best, "learn")])
     @pytest.mark.parametrize("atomic", [False, True])
     def test_a_fault_in_the_planner_is_survived(self, monkeypatch, caplog, owner, method, atomic):
         weaver = Weaver(cache_tokens=400)
@@ -298,3 +300,9 @@ class TestNeverFails:
     def test_a_bad_setting_raises(self, value):
         with pytest.raises(ValueError, match="head_tokens"):
             Weaver().reorder(["a"], head_tokens=value)
+
+
+def test_a_plan_can_be_sent_to_another_process():
+    weaver = Weaver()
+    weaver.record(plan := weaver.plan(chunks("ab")))
+    assert ForkingPickler.loads(ForkingPickler.dumps(plan)).chunks == plan.chunks

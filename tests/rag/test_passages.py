@@ -70,3 +70,11 @@ def test_the_limits_and_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(passages, "MAX_FILES", 0)
     with pytest.raises(WeaverError, match="more than the limit"):
         Folder(tmp_path).passages()
+
+
+def test_utf_16_that_is_also_valid_utf_8_is_not_misread(tmp_path):
+    (tmp_path / "note.txt").write_text("Приветмир", "utf-16-le")
+    with pytest.raises(WeaverError, match="is not UTF-8"):
+        Folder(tmp_path).passages()
+    for named in ("utf-16-le", "utf-16"):
+        assert [each.text for each in Folder(tmp_path, named).passages()] == ["Приветмир"]

@@ -71,7 +71,7 @@ def test_a_listener_is_told_once_in_order_under_the_lock_and_works_later_outside
         return lambda: log.append((f"after {event}", lock.locked()))
 
     weaver = heard_by(hear)
-    lock, plan = runtime_of(weaver).state._guard.lock, weaver.plan(chunks("ab"))
+    lock, plan = runtime_of(weaver).state.guard.lock, weaver.plan(chunks("ab"))
     for step in steps.split():
         STEPS[step](weaver, plan)
         assert sum(locked for _, locked in log) * 2 == len(log)

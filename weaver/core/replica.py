@@ -7,7 +7,7 @@ from weaver.core.bridge import Bridge, Bridges
 from weaver.core.caches import new_cache
 from weaver.core.candidates import Candidates, Versions
 from weaver.core.feedback import Feedback
-from weaver.core.policies import Policy
+from weaver.core.policies.base import Policy
 from weaver.core.request import Erasure, Request
 from weaver.core.spec import Spec
 

@@ -34,10 +34,10 @@ class Router:
         ranked = sorted(up, key=loads.__getitem__)  # so that a tie goes to the least loaded
         return max((i for i in ranked if loads[i] <= SLACK), key=match, default=ranked[0])
 
-    def rotate(self, avoid: Sequence[str] = ()) -> int:
-        """Return a replica for a request of which nothing is known."""
+    def rotate(self, avoid: Sequence[str]) -> str | None:
+        """Name a replica for a request of which nothing is known."""
         self._turn, up = self._turn + 1, self._up(avoid)
-        return up[self._turn % len(up)]
+        return self.names[up[self._turn % len(up)]]
 
     def load(self, request: Hashable, index: int, computed: int) -> None:
         self._recent[request] = index, computed

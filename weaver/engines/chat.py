@@ -21,8 +21,8 @@ def timed(
         event, latest = wire.event(fields), read_usage(fields)
         if first is None and (event.token or event.last):
             first = time.perf_counter() - start
-        # They are totals so far, so the latest stands, unless it leaves out the cached tokens.
-        if latest.cached is not None or None in counts:
+        # They are totals so far, so the latest stands. But Anthropic's last omits the cached ones.
+        if latest.cached is not None or (latest.prompt or 0) > (counts.prompt or -1):
             counts = Counts(*(a if b is None else b for a, b in zip(counts, latest, strict=True)))
         whole |= event.last
         yield from filter(None, (text.holder.get(text.field) for text in event.texts))

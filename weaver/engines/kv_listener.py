@@ -60,7 +60,7 @@ class KvEvents(Listener):
         self._worker.stop(None if wait else 0)
 
     def _run(self) -> None:
-        while not self._worker.stopped:
+        while not (self._worker.stopped or self._engine.worker.stopped):  # as when a key is refused
             try:
                 if (server := self._engine.server) is not None:
                     self._follow(server)
@@ -111,8 +111,7 @@ class KvEvents(Listener):
 
     def _correct(self, mirror: Mirror) -> None:
         if (state := self._state()) is not None:
-            with state as cluster:
-                mirror.correct(cluster.replicas[0].cache.tree)
+            state.change(lambda: mirror.correct(state.cluster.replicas[0].cache.tree))
 
     def _warn(self, cause: Exception | str) -> None:
         self._faults.note("goes on with its own model of the cache", cause)

@@ -24,7 +24,7 @@ class ServerLookup(Listener):
     def __init__(self, settings: Settings, faults: Faults, found_later: Callable[[], None]) -> None:
         self._settings, self._faults = settings, faults
         self._found_later = weakref.WeakMethod(found_later)  # the thread must not keep it alive
-        self._worker = Worker(self._retry)
+        self.worker = Worker(self._retry)
         self.server: Server | None = None
         if settings.url:
             self._connect()
@@ -34,16 +34,16 @@ class ServerLookup(Listener):
 
     def wake(self) -> None:
         if self.server is None:
-            self._worker.wake()
+            self.worker.wake()
 
     def close(self, wait: bool) -> None:
-        self._worker.stop(None if wait else 0)
+        self.worker.stop(None if wait else 0)
         if wait and (server := self.server) is not None:
             self.server = None
             server.close()
 
     def _retry(self) -> None:
-        while self.server is None and self._worker.rest(RETRY):
+        while self.server is None and self.worker.rest(RETRY):
             self._connect()
         if self.server is not None and (found_later := self._found_later()) is not None:
             found_later()
@@ -56,7 +56,7 @@ class ServerLookup(Listener):
             server = discover(self._settings.engine)
         except EngineError as error:
             if final := error.status in (401, 403, 404, 405):  # no later try would do better
-                self._worker.stop()
+                self.worker.stop()
             faults.note(
                 "keeps its settings" + " until the engine answers" * (not final), str(error)
             )

@@ -34,7 +34,7 @@ class Decision:
     missed: bool = False  # whether that fell so far short that the cache model was corrected
     prompt: FullPrompt | None = None
     """Set by whoever writes the prompt, for the listeners that need its tokens."""
-    followed: Callable[[], bool] = lambda: False
+    followed: Callable[[], bool] = bool  # which gives False, and can be copied with a plan
     """Tells whether the engine's events show this prompt's evictions."""
     memo: dict[str, Any] = field(default_factory=dict)
     """What each listener keeps of it, under a name of its own."""

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from weaver.core.candidates import Candidate
 from weaver.core.request import Erasure
 from weaver.errors import LoggableError, check_count
 from weaver.formats import read_usage, usage
 from weaver.inputs.items import Frame, Reader, as_list
 from weaver.planner.decision import Decision
-from weaver.planner.permission import Allow, permits
+from weaver.planner.permission import Allow, asks
 from weaver.planner.plan import Plan, decision_of
 from weaver.planner.planner import Planner
 from weaver.support.faults import Faults
@@ -46,9 +47,7 @@ class ItemPlanner:
         try:
             request = self.reader.request(ranked, frame)
             request.items, request.time = ranked, time.monotonic()
-            permit = None
-            if allow is not None and allow is not False and self.may_bridge():
-                permit = partial(permits, allow, self.reader, self.faults)
+            permit = None if allow is None or allow is False else partial(self._permits, allow)
             decision = self.planner.plan(
                 request, record=record, order=order, avoid=avoid, permit=permit, window=window
             )
@@ -90,15 +89,15 @@ class ItemPlanner:
                     raise LoggableError(_NO_USAGE)
         except Exception as error:
             self.faults.note("counted a report as unknown", error)
-        self._settle(plan, partial(self.planner.observe, reported=cached))
+        self._settle(plan, self.planner.observe, cached)
 
     def cancel(self, plan: Plan[Any]) -> None:
         self._settle(plan, self.planner.cancel)
 
-    def _settle(self, plan: Plan[Any], step: Callable[[Decision], None]) -> None:
+    def _settle(self, plan: Plan[Any], step: Callable[..., None], *arguments: Any) -> None:
         if (decision := decision_of(plan)) is not None:  # else it was counted as a fault
             try:
-                step(decision)
+                step(decision, *arguments)
             except Exception as error:
                 self.faults.note("started afresh", error)
 
@@ -107,3 +106,12 @@ class ItemPlanner:
         keys = self.reader.keys
         named = own_id if id_ is None else keys.id(id_)
         self.planner.forget(Erasure(key, named, keys.context(scope, None)[0]))
+
+    def _permits(self, allow: Allow, candidate: Candidate) -> bool:
+        try:
+            key, id_ = self.reader.identify(candidate.item)  # it may have been edited since
+            unchanged = (id_ if key is None else key, id_) == (candidate.key, candidate.id)
+            return unchanged and self.may_bridge() and asks(allow, candidate.item)
+        except Exception as error:
+            self.faults.note("did not add a chunk", error)
+            return False

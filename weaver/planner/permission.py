@@ -7,8 +7,6 @@ from typing import Any
 from weaver.core.bridge import Bridge
 from weaver.core.candidates import Candidate
 from weaver.errors import LoggableError
-from weaver.inputs.items import Reader
-from weaver.support.faults import Faults
 
 Allow = Callable[[Any], object] | bool | None
 """As the caller gives it."""
@@ -32,17 +30,7 @@ def first_permitted(search: Callable[[set[int]], Bridge | None], permit: Permit)
     return None
 
 
-def permits(allow: Allow, reader: Reader, faults: Faults, candidate: Candidate) -> bool:
-    try:
-        key, id_ = reader.identify(candidate.item)  # whoever retrieved it may have edited it since
-        unchanged = (id_ if key is None else key, id_) == (candidate.key, candidate.id)
-        return unchanged and _asks(allow, candidate.item)
-    except Exception as error:
-        faults.note("did not add a chunk", error)
-        return False
-
-
-def _asks(allow: Allow, item: object) -> bool:
+def asks(allow: Allow, item: object) -> bool:
     if allow is True:
         return True
     if not callable(allow):

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import TypeVar, cast
 
 from weaver.core.bridge import Bridge
 from weaver.core.changes import Restarted
@@ -16,10 +17,16 @@ from weaver.planner.state import State
 from weaver.settings import Settings
 from weaver.support.faults import Faults, logger
 
+F = TypeVar("F", bound=Callable[..., None])
 _SILENT = (
     f"weaver predicts no hits until the engine reports one: {SILENT} in a row were predicted and"
     " reported as 0. `weaver doctor` looks for the cause."
 )
+
+
+def _atomic(method: F) -> F:
+    """Run one of the planner's methods as one change of its state."""
+    return cast("F", lambda self, *arguments: self.state.change(method, self, *arguments))
 
 
 class Planner:
@@ -30,7 +37,7 @@ class Planner:
 
     def plan(
         self,
-        retrieved: Request,
+        request: Request,
         *,
         record: bool,
         order: Sequence[int] | None = None,
@@ -42,82 +49,92 @@ class Planner:
 
         A chosen order may bridge by chunks that `permit` accepts, up to `window` tokens in all.
         """
-        state, request, bridge = self.state, retrieved, None
-        if state.cluster.spec.bridge:
+        bridge = None
+        if self.state.cluster.spec.bridge:
             self.see(request.context[0], request.keys, request.ids)
             if permit and order is None:  # it is asked between searches, while the lock is free
-                bridge = first_permitted(partial(self._bridge, request, avoid, window), permit)
-        with state as cluster:
-            index = bridge.replica if bridge else cluster.pick(request, order, avoid)
-            replica = cluster.replicas[index]
-            replica.cache.advance(request.time)
-            if bridge and replica.bridges.holds(bridge):
-                request, order = bridge.request, bridge.order
-            order = replica.order(request) if order is None else list(order)
-            request = replica.cache.with_breakpoints(request, order)
-            decision = Decision(retrieved, request, order, index, state.erasures.count)
-            _predict(decision, replica)
-            if record:
-                decision.state = "recorded"
-                self._insert(decision)
-            return decision
-
-    def record(self, decision: Decision) -> None:
-        with self.state:
-            self._record(decision)
-
-    def observe(self, decision: Decision, reported: int | None) -> None:
-        with self.state as cluster:
-            if decision.state == "observed":
-                return
-            self._record(decision)  # a report shows that it was sent
-            decision.state, decision.reported = "observed", reported
-            replica, record = cluster.replicas[decision.replica], decision.record
-            if reported is not None and record is not None and cluster.owns(record):
-                was_silent = replica.feedback.silent
-                decision.missed = replica.feedback.observe(
-                    replica.cache, record, decision.predicted, reported, decision.followed()
-                )
-                if replica.feedback.silent and not was_silent:
-                    self.state.later.append(partial(logger.warning, _SILENT))
-            self.state.tell("observed", decision, replica.cache)
-
-    def cancel(self, decision: Decision) -> None:
-        with self.state:
-            if decision.state == "recorded":
-                decision.state = "cancelled"
-                self._take_back(decision)
-
-    def amend(self, decision: Decision, counted: Request, prompt: FullPrompt | None) -> None:
-        """Put a request whose lengths were counted in the place of its recorded estimate."""
-        with self.state:
-            if decision.record is not None and decision.state != "cancelled":
-                self._take_back(decision)
-                decision.request, decision.prompt = counted, prompt
-                self._insert(decision)
-
-    def forget(self, change: Erasure | Restarted) -> None:
-        with self.state:
-            self.state.apply(change)
-            self.state.tell("forgot", change)
+                search = partial(self.state.change, self._bridge, request, avoid, window)
+                bridge = first_permitted(search, permit)
+        return self.state.change(self._decide, request, bridge, order, avoid, record)
 
     def see(self, scope: Hashable, keys: Sequence[int], ids: Sequence[int | None]) -> None:
         """Note the text that each id has now, so that no bridge adds an older one."""
-        with self.state as cluster:
-            cluster.versions.see(scope, keys, ids)
+        with self.state.guard.lock:
+            self.state.cluster.versions.see(scope, keys, ids)
 
     def any_replica(self, avoid: Sequence[str] = ()) -> str | None:
         """Name a replica for a request that is not planned."""
-        with self.state as cluster:
-            return cluster.router.names[cluster.router.rotate(avoid)]
+        with self.state.guard.lock:
+            return self.state.cluster.router.rotate(avoid)
+
+    @_atomic
+    def record(self, decision: Decision) -> None:
+        self._record(decision)
+
+    @_atomic
+    def observe(self, decision: Decision, reported: int | None) -> None:
+        if decision.state == "observed":
+            return
+        self._record(decision)  # a report shows that it was sent
+        decision.state, decision.reported = "observed", reported
+        replica, record = self.state.cluster.replicas[decision.replica], decision.record
+        if reported is not None and record is not None and self.state.cluster.owns(record):
+            was_silent = replica.feedback.silent
+            decision.missed = replica.feedback.observe(
+                replica.cache, record, decision.predicted, reported, decision.followed()
+            )
+            if replica.feedback.silent and not was_silent:
+                self.state.later.append(partial(logger.warning, _SILENT))
+        self.state.tell("observed", decision, replica.cache)
+
+    @_atomic
+    def cancel(self, decision: Decision) -> None:
+        if decision.state == "recorded":
+            decision.state = "cancelled"
+            self._take_back(decision)
+
+    @_atomic
+    def amend(self, decision: Decision, counted: Request, prompt: FullPrompt | None) -> None:
+        """Put a request whose lengths were counted in the place of its recorded estimate."""
+        if decision.record is not None and decision.state != "cancelled":
+            self._take_back(decision)
+            decision.request, decision.prompt = counted, prompt
+            self._insert(decision)
+
+    @_atomic
+    def forget(self, change: Erasure | Restarted) -> None:
+        self.state.apply(change)
+        self.state.tell("forgot", change)
 
     def _bridge(
         self, request: Request, avoid: Sequence[str], window: float, refused: set[int]
     ) -> Bridge | None:
-        with self.state as cluster:
-            index = cluster.pick(request, None, avoid)  # as for a mere order
-            found = cluster.replicas[index].bridge(request, window, refused)
-            return found and found._replace(replica=index)
+        index = self.state.cluster.pick(request, None, avoid)  # as for a mere order
+        found = self.state.cluster.replicas[index].bridge(request, window, refused)
+        return found and found._replace(replica=index)
+
+    def _decide(
+        self,
+        retrieved: Request,
+        bridge: Bridge | None,
+        order: Sequence[int] | None,
+        avoid: Sequence[str],
+        record: bool,
+    ) -> Decision:
+        cluster, request = self.state.cluster, retrieved
+        index = bridge.replica if bridge else cluster.pick(request, order, avoid)
+        replica = cluster.replicas[index]
+        replica.cache.advance(request.time)
+        if bridge and replica.bridges.holds(bridge):
+            request, order = bridge.request, bridge.order
+        order = replica.order(request) if order is None else list(order)
+        request = replica.cache.with_breakpoints(request, order)
+        decision = Decision(retrieved, request, order, index, self.state.erasures.count)
+        _predict(decision, replica)
+        if record:
+            decision.state = "recorded"
+            self._insert(decision)
+        return decision
 
     def _record(self, decision: Decision) -> None:
         """Predict again, since other requests may have come since the plan."""

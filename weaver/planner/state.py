@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from weaver.core.changes import Change
 from weaver.core.cluster import Cluster
@@ -17,15 +17,12 @@ from weaver.settings import Settings
 from weaver.support.faults import Faults
 from weaver.support.threads import ForkSafeLock
 
+T = TypeVar("T")
 _FAILED = "went on after a listener failed"
 
 
 class State:
-    """`with state as cluster:` holds the lock. Never call the caller's functions inside it.
-
-    It wakes the listeners first, and does the work in `later` afterwards. A fault inside it may
-    leave the trees half updated, so it empties them.
-    """
+    """The caller's functions never run while `guard.lock` is held."""
 
     def __init__(self, settings: Settings, faults: Faults) -> None:
         self.settings, self.cluster, self._faults = settings, _new_cluster(settings), faults
@@ -33,29 +30,31 @@ class State:
         self.listeners: list[Listener] = []
         self.later: list[Callable[[], object]] = []
         """Work for when the lock is released."""
-        self._guard = ForkSafeLock()
+        self.guard = ForkSafeLock()
 
-    def __enter__(self) -> Cluster:
+    def change(self, step: Callable[..., T], *arguments: Any) -> T:
+        """Wake the listeners, take a step under the lock, and then do what was left for `later`.
+
+        This is no context manager, since Ctrl-C in one would leave the lock held.
+        """
         for listener in self.listeners:
             listener.wake()
-        self._guard.lock.acquire()
-        return self.cluster
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        later, self.later = self.later, []
-        try:
-            if failure:
+        with self.guard.lock:
+            try:
+                result = step(*arguments)
+            except BaseException:  # the trees may be half updated
                 self.start_afresh(self.settings)
-        finally:
-            self._guard.lock.release()
+                raise
+            later, self.later = self.later, []
         for job in later:
             try:
                 job()
             except Exception as error:
                 self._faults.note(_FAILED, error)
+        return result
 
     def stats(self) -> Stats:
-        with self._guard.lock:
+        with self.guard.lock:
             used = sum(replica.cache.tree.used for replica in self.cluster.replicas)
             stats = Stats(errors=self._faults.total, resident_tokens=used)
             for listener in self.listeners:

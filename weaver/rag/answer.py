@@ -26,10 +26,7 @@ class Answerer:
     """An engine and the Weaver that follows its cache, whose shape is taken from the engine."""
 
     def __init__(self, engine: Engine, max_tokens: int, /, **settings: Any) -> None:
-        known: dict[str, Any] = {
-            "cache_tokens": engine.cache_tokens,
-            "block_size": engine.block_size,
-        }
+        known: dict[str, Any] = {n: getattr(engine, n) for n in ("cache_tokens", "block_size")}
         own = load(Settings, settings.get("config"), settings)
         if engine.window:
             known["window_tokens"] = own.informed(None, None, engine.window).window_tokens

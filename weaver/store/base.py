@@ -29,7 +29,7 @@ class Store:
         """Make sure that it runs in this process, which may be a fork."""
 
     def publish(self, entry: Entry) -> None:
-        """This does not wait."""
+        """This does not wait. Entries keep their order, but a forget may follow later records."""
 
     def flush(self) -> None:
         """Wait briefly until other workers can see every `forget`, in case the process ends now."""

@@ -46,9 +46,8 @@ class Sharing(Listener):
         for entry in entries:
             if isinstance(entry, Note):
                 self._store.notes.append(entry.values)
-                continue
-            with state:  # for one at a time, so that no request waits for many
-                state.apply(entry)
-        with state as cluster:
-            for replica in cluster.replicas if gap else ():  # a forget may have been missed
+            else:  # one at a time, so that no request waits for many
+                state.change(state.apply, entry)
+        with state.guard.lock:
+            for replica in state.cluster.replicas if gap else ():  # a forget may have been missed
                 replica.candidates.release()

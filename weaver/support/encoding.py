@@ -1,14 +1,13 @@
 """Text files as people save them. An encoding is declared or named, never guessed."""
 
 import contextlib
-import io
 import json
 import re
 from pathlib import Path
 
 from weaver.errors import WeaverError
 
-_NOT_TEXT = re.compile("\0|\x1b\\$[(-+@-B]")
+_NOT_TEXT = re.compile(r"\0|\x1b\$[(-+@-B]|(?:[\x01-\x07\x0e-\x1a].){4}")
 """Binary data, UTF-16 with no byte order mark and ISO 2022 can all be valid UTF-8."""
 
 
@@ -32,7 +31,7 @@ def read_text(path: Path, max_bytes: int, named: str | None = None) -> str:
         raise WeaverError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
     for encoding in filter(None, (declared_encoding(data), named)):
         with contextlib.suppress(UnicodeError):
-            if not _NOT_TEXT.search(text := io.TextIOWrapper(io.BytesIO(data), encoding).read()):
-                return text
+            if not _NOT_TEXT.search(text := data.decode(encoding)):
+                return text.replace("\r\n", "\n").replace("\r", "\n")
     tried = f"UTF-8 or {named}" if named else "UTF-8"
     raise EncodingError(f"{path} is not {tried} text: save it as UTF-8")

@@ -1,8 +1,11 @@
-"""The order of the chunks that are not cached yet: they become later requests' prefix."""
+"""The default policy: the longest cached path, and then an order for the requests to come."""
 
 from collections.abc import Hashable
 
+from weaver.core.caches.model import CacheModel
+from weaver.core.policies.base import Policy
 from weaver.core.request import Context, Erasure, Request
+from weaver.core.search import search
 
 WINDOW = 3584
 """Recent requests that are counted; fewer, if they hold more than `ENTRIES` chunks. A mask of
@@ -18,8 +21,8 @@ WITH, WITHOUT = 2, 6
 DISCOUNT = [0.85**rank for rank in range(RANKS)]
 
 
-class Cooccurrence:
-    """Which recent requests retrieved each chunk, as one bit a request.
+class Best(Policy):
+    """It learns which recent requests retrieved each chunk, as one bit a request.
 
     A context has a mask too. Every count starts from it, so none crosses a scope or a prefix.
     """
@@ -30,17 +33,24 @@ class Cooccurrence:
         self._oldest = self._next = 0
         self._entries = 0
 
-    def arrange(self, request: Request, placed: list[int], rest: list[int]) -> list[int]:
-        """Order `rest`, given in rank order, to follow `placed`. Both lists are used up.
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        return search(cache.tree, request, pin)
 
-        A later request reuses a prefix up to the first chunk that it lacks. If it wants each
+    def finish(
+        self, cache: CacheModel, request: Request, first: list[int], rest: list[int]
+    ) -> list[int]:
+        """A later request reuses a prefix up to the first chunk that it lacks. If it wants each
         chunk with probability p, the expected reuse is greatest in falling order of
         tokens * p / (1 - p). Here p comes from the requests that wanted all that is placed,
         and a rank discount stands for a follow-up question's liking for the top chunks.
         """
+        # No later request gains from chunks that follow a conversation, or never fill a block.
+        block = cache.tree.block
+        if len(rest) == 1 or request.history or request.head % block + request.tokens < block:
+            return first + rest
         get, keys, lengths = self._masks.get, request.keys, request.lengths
         common = get(request.context, 0)
-        for rank in placed:
+        for rank in first:
             common &= get(keys[rank], 0)
         total = common.bit_count()
         while total and len(rest) > 1:
@@ -60,20 +70,19 @@ class Cooccurrence:
                     top, choice, chosen, wanted = score, rank, shared, count
             if not evidence or not top:
                 break
-            placed.append(choice)
+            first.append(choice)
             rest.remove(choice)
             common, total = chosen, wanted
-        return placed + rest
+        return first + rest
 
-    def add(self, request: Request) -> int:
-        """Count a request. Return the number that `remove` takes."""
+    def learn(self, request: Request) -> int:
         retrieved = request.keys[: len(request.keys) - request.added][:RANKS]
         members: set[Hashable] = {request.context, *retrieved}
         number = self._next
         self._next += 1
         self._entries += len(members)
         while number - self._oldest >= WINDOW or self._entries > ENTRIES:
-            self.remove(self._oldest)
+            self.unlearn(self._oldest)
             self._oldest += 1
         self._requests[number] = request.context, members
         masks, bit = self._masks, 1 << number % WINDOW
@@ -82,7 +91,7 @@ class Cooccurrence:
             masks[member] = mask | bit if mask else bit
         return number
 
-    def remove(self, number: int) -> None:
+    def unlearn(self, number: int) -> None:
         if entry := self._requests.pop(number, None):
             self._clear(number, entry[1])
 
@@ -91,7 +100,7 @@ class Cooccurrence:
             if not erasure.covers(context):
                 continue
             if erasure.whole_scope:
-                self.remove(number)
+                self.unlearn(number)
             elif gone := members & keys:
                 members -= gone
                 self._clear(number, gone)
