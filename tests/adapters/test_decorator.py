@@ -188,15 +188,9 @@ reveal_type(Weaver().plan([b"x"]).chunks)
 
 
 def test_a_type_checker_sees_the_functions_own_types():
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file=",
-        "--follow-imports=silent",
-        "-c",
-        TYPED,
-    ]
+    # With other options in the project's own cache, the next `make lint` would take a minute.
+    options = "--config-file=", "--follow-imports=silent", "--cache-dir=.mypy_cache/decorator"
+    command = [sys.executable, "-m", "mypy", *options, "-c", TYPED]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     out = out.replace("builtins.", "").replace("typing.", "")
     assert "def (question: str) -> tuple[str, ...]" in out
