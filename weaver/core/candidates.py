@@ -45,8 +45,8 @@ class Versions:
             if id_ is not None and self._keys.get((scope, id_), key) != key:
                 del self._keys[scope, id_]
 
-    def is_latest(self, scope: Hashable, key: int, id_: int | None) -> bool:
-        return id_ is None or id_ == key or self._keys.get((scope, id_)) == key
+    def latest(self, scope: Hashable, id_: int) -> int | None:
+        return self._keys.get((scope, id_))
 
 
 class Candidates:
@@ -71,7 +71,9 @@ class Candidates:
         found = entry.candidate
         if found is None or found.time < since:
             return None
-        return found if self._versions.is_latest(entry.context[0], found.key, found.id) else None
+        if found.id is None or found.id == found.key:
+            return found
+        return found if self._versions.latest(entry.context[0], found.id) == found.key else None
 
     def forget(self, erasure: Erasure) -> set[int]:
         """Let go of the objects with that id, which the tree's nodes may no longer name."""

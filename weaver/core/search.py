@@ -46,8 +46,7 @@ def search(tree: Tree, request: Request, pin: int, budget: int | None = BUDGET) 
                 if mask := ranks[key] & free:
                     mask &= -mask
                     steps.append((mask, children[key], free ^ mask))
-            steps.sort(reverse=True)
-            stack += steps
+            stack += sorted(steps, reverse=True) if len(steps) > 1 else steps
 
     return [] if best is root else [take_rank(ranks, node.key) for node in best.path_from(root)]
 

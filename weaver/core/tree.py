@@ -101,7 +101,8 @@ class Tree:
                 break
             node = child
             matched += lengths[rank]
-        return max(request.head + min(node.reach, matched), 0) // self.block * self.block
+        end = request.head + (matched if matched < node.reach else node.reach)
+        return end - end % self.block if end > 0 else 0
 
     def path(self, request: Request, order: Sequence[int]) -> list[Node]:
         """Return the nodes that the prompt starts with: its root, its history and its chunks."""

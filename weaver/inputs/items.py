@@ -14,6 +14,7 @@ from weaver.inputs.tokens import Guess
 T = TypeVar("T")
 
 TEXT_FIELDS = ("text", "content", "page_content")
+_ONLY_STR = frozenset([str])
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,7 @@ class Reader:
         self, items: Sequence[Any], measure: Callable[[str], int] | None
     ) -> tuple[Sequence[int], Sequence[int], Sequence[int | None], Sequence[str]]:
         """Return the keys, lengths, id keys and names (the text, or else the id) of `items`."""
-        if self.text is None and measure is None and {*map(type, items)} <= {str}:
+        if self.text is None and measure is None and _ONLY_STR.issuperset(map(type, items)):
             keys = list(map(hash, items))
             cells = enumerate(map(self._cell, keys))
             lengths = [cell[0] if cell else self.count(items[rank]) for rank, cell in cells]

@@ -111,7 +111,7 @@ class Planner:
     ) -> Bridge | None:
         index = self.state.cluster.pick(request, None, avoid)  # as for a mere order
         found = self.state.cluster.replicas[index].bridge(request, window, refused)
-        return found and found._replace(replica=index)
+        return found and Bridge(found.request, found.order, found.added, index)
 
     def _decide(
         self,
