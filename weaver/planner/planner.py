@@ -26,7 +26,7 @@ _SILENT = (
 
 def _atomic(method: F) -> F:
     """Run one of the planner's methods as one change of its state."""
-    return cast("F", lambda self, *arguments: self.state.change(method, self, *arguments))
+    return cast("F", lambda self, *a, **k: self.state.change(partial(method, self, *a, **k)))
 
 
 class Planner:
