@@ -143,10 +143,10 @@ def test_a_refused_prompt_is_one_line_and_is_not_taken_for_cached(any_engine):
 def test_weaver_gains_and_predicts_what_the_engine_reports_under_eviction(engine):
     if engine.kind == "llama.cpp":
         pytest.skip("it keeps whole prompts, not blocks")
-    if engine.cache_tokens > 8000:
+    if engine.cache_tokens > 6400:
         pytest.skip("the server's cache is too large to evict in this test")
-    rng = random.Random(0)
-    requests = [[passage(name) for name in rng.sample("abcdefghi", 3)] for _ in range(24)]
+    rng, times = random.Random(0), -(-engine.cache_tokens // 1600)  # long enough to fill it
+    requests = [[passage(name) * times for name in rng.sample("abcdefghi", 3)] for _ in range(24)]
     computed, evicted = {}, 0
     for policy in ("retrieval", "best"):
         answerer = Answerer(engine, 1, policy=policy)

@@ -28,7 +28,7 @@ def saved(engine, tmp_path):
 def test_kv_from_disk_is_exact_and_each_question_is_cut_back(engine, saved, monkeypatch):
     cag = Preloaded(engine, 8)
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "_forward", None)  # loading computes nothing
+        patch.setattr(engine, "forward", None)  # loading computes nothing
         cag.load(CORPUS, file=saved)
     first, again = (cag.answer(CORPUS, "What is the capital of France?") for _ in range(2))
     assert "Paris" in first.text

@@ -135,7 +135,7 @@ def test_joined_kv_equals_a_prefill_in_which_chunks_do_not_see_each_other(model,
     owner = torch.tensor([n for n, piece in enumerate(pieces) for _ in piece.ids])
     store = Store(model, ROOM, sink=sink)
     if sink:  # a moved chunk met the head from another distance, so only its first layer is exact
-        joined = store.join(request, Dense(model, request.limits))
+        joined = store.join(request, Dense(model, request.room))
         exact = Prefix(model, 0).prefill(request).context
         assert_close(*(c.kv[0, ..., : joined.held, :] for c in (joined, exact)), atol=1e-3, rtol=0)
         return
@@ -193,7 +193,7 @@ def test_the_methods_skip_what_they_claim_to(model, ask):
 
 def test_cacheblend_picks_the_tokens_that_deviate_most(model, ask):
     request = ask(BEES, PERU)
-    context = Store(model, ROOM).join(request, Dense(model, request.limits))
+    context = Store(model, ROOM).join(request, Dense(model, request.room))
     start, exact = len(request.head.ids), Prefix(model, 0).prefill(request).context
     errors = (exact.kv - context.kv)[1, 1, :, start : context.held].norm(dim=(0, 2))
     _, positions = select(context, request.ids, start, 0, 0.2, layers=2)

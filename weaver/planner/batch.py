@@ -54,7 +54,7 @@ def choose_packs(items: ItemPlanner, requests: list[list[T]], budget: int) -> li
     # A request that bridges into a pack is taken to add half of its own chunks after it.
     room = settings.window_tokens - settings.head_tokens - settings.tail_tokens - usual // 2
     size = int(min(room, (settings.bridge + 1) * usual))  # a request can get to its end
+    # What one more cached token in the prompt costs.
     price = settings.cost(size + usual, size + 1) - settings.cost(size + usual - 1, size)
-    # That is the price of one added token, and a request passes about half of a pack.
     chosen = packs.choose(sets, numbering.weights, budget, size, price / 2)
     return [[objects[number] for number in pack] for pack in chosen]
