@@ -11,8 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -63,21 +62,16 @@ def weaver_of(tree: Path) -> Any:
         return importlib.import_module("weaver").Weaver
 
 
-def times(kind: Any, requests: list[list[int]], bridge: float) -> Iterator[float]:
-    reorder = partial(kind(bridge=bridge).reorder, allow=True) if bridge else kind().reorder
-    return speed.after(1_000, speed.timed(reorder, speed.texts(requests)))
-
-
 def compare_times(earlier: Any, traces: Sequence[Path]) -> None:
     traffic = {f"{trace.parent.name}/{trace.stem}": speed.read(trace) for trace in traces}
     traffic["generated"] = list(islice(topical(5, 10), 1_000 + speed.SAMPLE))
     print("| traffic | bridge | before, µs | now, µs | ratio |\n|---|---|---|---|---|")
     for name, requests in traffic.items():
         for bridge in (0, 1) if len(requests) >= 1_000 + speed.SAMPLE else ():
-            rounds = [
-                speed.in_turns(*(times(kind, requests, bridge) for kind in (earlier, Weaver)))
-                for _ in range(ROUNDS)
-            ]
+            rounds = []
+            for _ in range(ROUNDS):
+                sides = (speed.weaver_times(requests, bridge, kind) for kind in (earlier, Weaver))
+                rounds.append(speed.in_turns(*(speed.after(1_000, side) for side in sides)))
             before, now = (median(map(median, side)) for side in zip(*rounds, strict=True))
             ratio = median(median(new) / median(old) for old, new in rounds)
             print(f"| {name} | {bridge} | {before:.1f} | {now:.1f} | {ratio:.3f} |", flush=True)

@@ -24,9 +24,11 @@ def texts(requests: Iterable[list[int]]) -> Iterator[list[str]]:
     return ([text(chunk) for chunk in request] for request in requests)
 
 
-def weaver_times(requests: Iterable[list[int]], bridge: float = 0) -> Iterator[float]:
+def weaver_times(
+    requests: Iterable[list[int]], bridge: float = 0, kind: Any = Weaver
+) -> Iterator[float]:
     """Yield each request's microseconds."""
-    reorder = Weaver(bridge=bridge).reorder
+    reorder = kind(bridge=bridge).reorder
     return timed(partial(reorder, allow=lambda _: True) if bridge else reorder, texts(requests))
 
 

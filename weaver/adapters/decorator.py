@@ -61,7 +61,7 @@ def weave(
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"@weave takes a function or a Weaver, not {type(function).__name__}")
         own = weaver or Weaver()
-        fell_back = functools.partial(runtime_of(own).faults.note, "kept the retriever's order")
+        fell_back = functools.partial(runtime_of(own).items.fall_back, [])
         scope_of = _scope_function(function, scope)
         prefix_of = prefix if callable(prefix) else lambda *_, **__: prefix
 

@@ -65,7 +65,7 @@ class ItemPlanner:
         name = self.planner.state.cluster.router.names[decision.replica]
         return Plan(chunks, ranks, decision.claimed, replica=name, _decision=decision)
 
-    def fall_back(self, ranked: list[T], error: Exception) -> Plan[T]:
+    def fall_back(self, ranked: list[T], error: Exception | str) -> Plan[T]:
         self.faults.note("kept the retriever's order", error)
         return Plan(list(ranked), list(range(len(ranked))), 0, replica=self.planner.any_replica())
 

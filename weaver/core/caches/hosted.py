@@ -146,8 +146,7 @@ def _kinds(request: Request, uses: list[int]) -> list[int]:
     old = sum(times > 1 for times in uses)
     return [
         (min(times, _KINDS) if times > 1 else -min(max(place + 1 - old, 1), _KINDS))
-        + (
-            3 * _KINDS if place <= len(request.history) else 0
-        )  # heads and histories recur otherwise
+        # Heads and histories recur otherwise.
+        + (3 * _KINDS if place <= len(request.history) else 0)
         for place, times in enumerate(uses)
     ]

@@ -111,16 +111,15 @@ def _scanned(source: Source, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]
                 value, end = _DECODER.raw_decode(text, at)
             except json.JSONDecodeError as error:
                 last = error.msg.startswith("Unterminated") or len(text[error.pos :].strip()) < 8
-                invalid = _invalid(source, number + text.count("\n", at, error.pos), error)
-                if not last:
-                    raise invalid from None
-                if len(text) - at > MAX_LINE:
+                if last and len(text) - at > MAX_LINE:
                     raise source.too_long(number) from None
-                if not ended:
+                if last and not ended:
                     refill()
                     continue
-                if text.rstrip().endswith("]" if inside else "}") and text.endswith("\n"):
-                    raise invalid from None
+                closed = text.rstrip().endswith("]" if inside else "}") and text.endswith("\n")
+                if closed or not last:
+                    line = number + text.count("\n", at, error.pos)
+                    raise _invalid(source, line, error) from None
                 source.torn(number)
                 return
             except (RecursionError, ValueError):
