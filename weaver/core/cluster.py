@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from cachetools import FIFOCache
 
+from weaver.core.bridge import Versions
 from weaver.core.caches.model import Record
-from weaver.core.candidates import Versions
 from weaver.core.changes import Cancelled, Change, Recorded, Restarted
 from weaver.core.policies.base import Policy
 from weaver.core.replica import Replica

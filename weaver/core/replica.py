@@ -5,13 +5,12 @@ from collections.abc import Container, Sequence
 from itertools import filterfalse
 
 from weaver.core import spares
-from weaver.core.bridge import Bridge, Bridges
+from weaver.core.bridge import Bridge, Bridges, Candidates, Versions
 from weaver.core.caches import new_cache
-from weaver.core.candidates import Candidates, Versions
 from weaver.core.feedback import Feedback
-from weaver.core.paths import cheapest_path
 from weaver.core.policies.base import Policy
 from weaver.core.request import Erasure, Request
+from weaver.core.search import cheapest_path
 from weaver.core.spec import Spec
 
 

@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from weaver.core.candidates import Candidate
+from weaver.core.bridge import Candidate
 from weaver.errors import LoggableError, check_count
 from weaver.excerpts import render
 from weaver.formats import read_usage, usage
 from weaver.inputs.containers import as_list
 from weaver.inputs.items import Frame, Reader
 from weaver.planner.aside import Phase, Schedule
-from weaver.planner.copying import Copying
 from weaver.planner.decision import Decision
-from weaver.planner.excerpts import AS_SET, Trim
+from weaver.planner.excerpts import AS_SET, Copying, Trim
 from weaver.planner.permission import Allow, asks
 from weaver.planner.plan import Plan, decision_of, items_to_send
 from weaver.planner.planner import Planner

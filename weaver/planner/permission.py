@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from weaver.core.bridge import Bridge
-from weaver.core.candidates import Candidate
+from weaver.core.bridge import Bridge, Candidate
 from weaver.errors import LoggableError
 
 Allow = Callable[[Any], object] | bool | None
