@@ -11,7 +11,7 @@ from weaver.core.policies import PolicyName
 from weaver.errors import SettingsError, check_count
 from weaver.inputs.containers import as_list
 from weaver.planner.forgetting import erasures
-from weaver.planner.plan import Plan
+from weaver.planner.plan import Plan, items_to_send
 from weaver.planner.stats import Stats
 from weaver.runtime import Runtime
 from weaver.settings import Settings, load
@@ -128,7 +128,10 @@ class Weaver:
         An item that is cut to an excerpt comes back as a shortened copy.
         """
         frame = self._runtime.frame(scope, prefix, head_tokens, tail_tokens)
-        return self._runtime.items.reorder(items, frame, allow, max_tokens, query)
+        plan = self._runtime.items.plan(
+            items, frame, record=True, allow=allow, max_tokens=max_tokens, query=query, cut="copies"
+        )
+        return items_to_send(plan)
 
     def record(self, plan: Plan[Any]) -> None:
         """Note that the plan's prompt is being sent. A second call changes nothing."""

@@ -102,11 +102,9 @@ class Runtime:
         told = server is not None and server.kind != "server" and given.tokenizer is None
         self.counts_exactly = told or given.tokenizer not in (None, tokens.estimate)
         """Whether lengths come from a tokenizer."""
-        aside = {"policy": "retrieval", "pin": 0, "excerpt": 1, "keep": None}
-        settings = given.but(**aside) if given.shadow else given
         if server is None:
-            return settings
-        settings = settings.but(replicas=self.lookup.replicas)
+            return given
+        settings = given.but(replicas=self.lookup.replicas)
         sizes = server.cache_tokens, server.block_size, server.window
         return settings.informed(*sizes, **server.layers)
 

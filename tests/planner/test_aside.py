@@ -1,14 +1,16 @@
-"""The holdout and the off file, in the library."""
+"""Shadow mode, the holdout and the off file, in the library."""
 
 import random
 
 import pytest
 
 from eval import holdout
-from tests.support import SHARED, chunks, names, needs_shared, passage
+from tests.support import SHARED, chunks, json_lines, names, needs_shared, passage
 from weaver import Weaver
+from weaver.api import runtime_of
 from weaver.errors import SettingsError
 from weaver.planner.aside import is_held_out
+from weaver.planner.excerpts import Trim
 
 HOUR = 3600
 HELD = next(n for n in range(5, 99) if is_held_out(n, 0.1))
@@ -62,6 +64,44 @@ def test_the_off_file_undoes_every_step_and_the_cache_model_stays_true(clock, tm
     assert weaver.reorder(texts, **asked) != texts[:4]
     assert (weaver.stats().aside, weaver.stats().errors) == (1, 0)
     assert [caplog.text.count(said) for said in ("stands aside", "at work again")] == [1, 1]
+
+
+@pytest.fixture(params=["shadow", "off_file"])
+def switched_off(request, tmp_path):
+    """A Weaver with every step set, which is off in one of the two ways."""
+    (tmp_path / "off").touch()
+    switch = {"shadow": True} if request.param == "shadow" else {"off_file": tmp_path / "off"}
+    steps = {"keep": 3, "pin": 1, "excerpt": 0.3, "whole": 1, "bridge": 1}
+    return Weaver(trace=tmp_path / "trace", baseline=True, **steps, **switch)
+
+
+def test_off_gives_the_first_kept_items_in_the_retrievers_order_and_uncut(switched_off):
+    texts = [*map(passage, "ABCDEFGH")]
+    asked = {"query": "Where is the mill?", "allow": True}
+    for ranked in (texts, texts[1:] + texts[:1], texts[2::-1] + texts[3:], texts[:2], []):
+        assert switched_off.reorder(ranked, **asked) == ranked[:3]
+        assert switched_off.plan(ranked, **asked).texts == ranked[:3]
+    batch = switched_off.plan_batch([texts, texts[3:], texts[2::-1] + texts[3:]])
+    assert [(key, plan.order) for key, plan in batch.items()] == [(n, [0, 1, 2]) for n in range(3)]
+    stats = switched_off.stats()
+    assert (stats.reordered, stats.cut, stats.saved_tokens, stats.errors) == (0, 0, 0, 0)
+
+
+def test_off_traces_all_that_was_retrieved_and_caches_what_was_sent(switched_off, tmp_path):
+    switched_off.reorder(chunks("abcdefgh"))
+    (line,) = json_lines((tmp_path / "trace").read_text())
+    assert len(line["chunks"]) == 8
+    plain = Weaver()
+    plain.reorder(chunks("abc"))
+    assert switched_off.stats().resident_tokens == plain.stats().resident_tokens
+
+
+def test_off_sends_every_item_of_a_way_in_that_has_no_spares(switched_off):
+    runtime = runtime_of(switched_off)
+    every = Trim(given={}, ranks=[0] * 8)
+    frame = runtime.frame(None, None)
+    plan = runtime.items.plan(chunks("abcdefgh"), frame, order=range(8), trim=every)
+    assert names(plan.chunks) == "abcdefgh"
 
 
 @pytest.mark.parametrize(("cache", "warnings"), [(400_000, 1), (4_000, 0)])

@@ -148,9 +148,9 @@ def test_a_scorer_that_fails_leaves_the_chunks_whole():
     assert (weaver.stats().errors, weaver.stats().cut) == (1, 0)
 
 
-def test_shadow_mode_changes_nothing():
+def test_shadow_mode_cuts_nothing_and_sends_no_spare():
     weaver = Weaver(excerpt=0.3, keep=3, shadow=True)
-    assert weaver.reorder([A, B, C, D], query=HARBOUR) == [A, B, C, D]
+    assert weaver.reorder([A, B, C, D], query=HARBOUR) == [A, B, C]
 
 
 def test_a_spare_is_sent_only_on_a_cached_path_to_a_wanted_chunk():

@@ -25,12 +25,13 @@ class Replica:
 
     def order(self, request: Request) -> list[int]:
         """Return every rank once, in prompt order. The pinned ones end it, the best one last."""
-        cache, size = self.cache, len(request.keys)
-        ranks = range(pin := min(self._pin, size), size)
-        order = self._start(request) if cache.can_cache(request) else [*ranks]
-        if len(order) < len(ranks):
-            rest = [*filterfalse({*order}.__contains__, ranks)]
-            order = self.policy.finish(cache, request, order, rest)
+        size = len(request.keys)
+        pin = self._pin and min(self._pin, size)
+        ranks = range(pin, size)
+        order = self._start(request) if self.cache.can_cache(request) else [*ranks]
+        if len(order) < size - pin:
+            rest = [*filterfalse({*order}.__contains__, ranks)] if order else [*ranks]
+            order = self.policy.finish(self.cache, request, order, rest)
         if pin:
             order.extend(reversed(range(pin)))
         return order
@@ -84,7 +85,7 @@ class Replica:
         return keys | self.cache.tree.forget(erasure)
 
     def _start(self, request: Request) -> list[int]:
-        pin = min(self._pin, len(request.keys))
+        pin = self._pin and min(self._pin, len(request.keys))
         if request.shares and self.policy.weighs:
             return self._path(request, request.shares, pin, math.inf)
         return self.policy.start(self.cache, request, pin)

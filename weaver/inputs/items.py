@@ -68,7 +68,9 @@ class Reader:
         context = self.keys.context(scope, prefix)
         keys, lengths, ids, names = self._read(items, measure)
         request = Request(context, keys, lengths, ids, names, head, tail, history)
-        request.limits, request.exact, request.given = limits, exact(), (scope, prefix)
+        request.limits = limits
+        request.exact = exact()
+        request.given = scope, prefix
         return request
 
     def _read(

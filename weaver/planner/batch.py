@@ -13,10 +13,14 @@ T = TypeVar("T")
 
 
 def plan_batch(items: ItemPlanner, ranked: dict[Any, list[T]], frame: Frame) -> dict[Any, Plan[T]]:
-    settings, erased = items.planner.state.settings, items.planner.state.erasures.count
+    settings = items.planner.state.settings
+    erased = items.planner.state.erasures.count
+    phase = items.schedule.phase() if items.schedule else None
+    # A batch is not recorded, so it belongs to neither arm of a holdout.
+    off = items.is_off(phase if phase and phase.aside != "holdout" else None)
+    if off:
+        settings = settings.but(policy="retrieval", pin=0)
     keys, requests, plans = [], [], {}
-    if items.schedule and items.schedule.phase().aside == "off_file":
-        settings = settings.but(policy="retrieval", pin=0, shadow=True)
     for key, some in ranked.items():
         items.see(some, frame.scope)
         try:
@@ -30,14 +34,16 @@ def plan_batch(items: ItemPlanner, ranked: dict[Any, list[T]], frame: Frame) -> 
         trials = [Planner(plain) for _ in settings.replicas or [None]]
         served = batch.plan_batch(requests, settings.pin, settings.policy)
         for place, (index, order) in enumerate(served):
-            replica, request, key = place * len(trials) // len(keys), requests[index], keys[index]
+            replica = place * len(trials) // len(keys)
+            request = requests[index]
+            key = keys[index]
             tried = trials[replica].plan(request, record=True, order=order)
             decision = Decision(request, tried.request, order, replica, erased)
             decision.claimed = tried.claimed
             plans[key] = items.as_plan(decision, ranked[key])
     except Exception as error:
         plans |= {key: items.fall_back(ranked[key], error) for key in keys}
-    return {key: plans[key] for key in ranked} if settings.shadow else plans
+    return {key: plans[key] for key in ranked} if off else plans
 
 
 def choose_packs(items: ItemPlanner, requests: list[list[T]], budget: int) -> list[list[T]]:

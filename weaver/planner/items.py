@@ -18,7 +18,7 @@ from weaver.planner.aside import Phase, Schedule
 from weaver.planner.decision import Decision
 from weaver.planner.excerpts import AS_SET, Copying, Trim
 from weaver.planner.permission import Allow, asks
-from weaver.planner.plan import Plan, decision_of, items_to_send
+from weaver.planner.plan import Plan, decision_of
 from weaver.planner.planner import Planner
 from weaver.support.faults import Faults
 
@@ -60,19 +60,23 @@ class ItemPlanner:
         try:
             if phase is None and self.schedule:
                 phase = self.schedule.phase()
-            if aside := phase and phase.aside:
-                self.see(ranked, frame.scope)
-                ranked = self._wanted(ranked, trim)
-                order, trim, cut = range(len(ranked)), Trim(given={}), "texts"
+            if self.is_off(phase):
+                order = range(self._wanted(ranked, trim))
+                trim = trim._replace(given={})
+                cut = "texts"
             request = self.reader.request(ranked, frame)
-            request.items, request.time, request.query = ranked, time.monotonic(), query
+            request.items = ranked
+            request.time = time.monotonic()
+            request.query = query
             copying = None
             if self.planner.excerpts or trim.given:
                 request.texts = request.given_texts() if isinstance(cut, str) else cut
                 if cut == "copies" and query is not None:
                     copying = Copying(ranked, request.texts, self.reader, self.faults)
-                    request.texts, trim = copying.texts, trim._replace(accept=copying.accept)
+                    request.texts = copying.texts
+                    trim = trim._replace(accept=copying.accept)
             permit = None if allow is None or allow is False else partial(self._permits, allow)
+            aside = phase and phase.aside
             decision = self.planner.plan(
                 request,
                 record=record and not aside,
@@ -93,35 +97,9 @@ class ItemPlanner:
             self.see(ranked, frame.scope)
             return self.fall_back(ranked, error, trim)
 
-    def reorder(
-        self, items: Iterable[T], frame: Frame, allow: Allow, max_tokens: int | None, query: object
-    ) -> list[T]:
-        """Plan, record and return the items. A plain call makes no `Plan`, to be quicker."""
-        plain = type(items) is list and max_tokens is None and query is None
-        if not plain or self.schedule or self.planner.excerpts:
-            plan = self.plan(
-                items,
-                frame,
-                record=True,
-                allow=allow,
-                max_tokens=max_tokens,
-                query=query,
-                cut="copies",
-            )
-            return items_to_send(plan)
-        ranked = [*items]
-        try:
-            request = self.reader.request(ranked, frame)
-            request.items, request.time = ranked, time.monotonic()
-            permit = None if allow is None or allow is False else partial(self._permits, allow)
-            decision = self.planner.plan(request, record=True, permit=permit)
-            if decision.request.added:
-                every = decision.request.items
-                return [every[at] if rank is None else ranked[rank] for at, rank in decision.sent()]
-            return [ranked[rank] for rank in decision.order]
-        except Exception as error:
-            self.see(ranked, frame.scope)
-            return self.fall_back(ranked, error).chunks
+    def is_off(self, phase: Phase | None) -> bool:
+        """Tell whether a request goes as it came: its first `keep` items, in order and uncut."""
+        return self.planner.state.settings.shadow or (phase is not None and bool(phase.aside))
 
     def as_plan(
         self,
@@ -130,32 +108,36 @@ class ItemPlanner:
         copies: Mapping[int, tuple[T, str]] | None = None,
     ) -> Plan[T]:
         name = self.planner.state.cluster.router.names[decision.replica]
-        order, request = decision.order, decision.request
+        request = decision.request
         if not (decision.cuts or request.added):
-            chunks = [ranked[rank] for rank in order]
-            return Plan(chunks, [*order], decision.claimed, replica=name, _decision=decision)
-        places, whole = decision.sent(), decision.retrieved.given_texts()
+            chunks = [ranked[rank] for rank in decision.order]
+            ranks: list[int | None] = [*decision.order]
+            return Plan(chunks, ranks, decision.claimed, replica=name, _decision=decision)
+        places = decision.sent()
         chunks = [request.items[at] if rank is None else ranked[rank] for at, rank in places]
         ranks = [rank for _, rank in places]
-        pairs = zip(chunks, ranks, strict=True)
-        sent = [(item, self._text(item) if rank is None else whole[rank]) for item, rank in pairs]
-        for place, (at, _) in enumerate(places) if decision.cuts else ():
-            if copies and at in copies:
-                sent[place] = copies[at]
-            elif at in decision.cuts:
-                sent[place] = chunks[place], render(request.texts[at] or "", decision.cuts[at])
+        whole = decision.retrieved.given_texts()
+        sent: list[tuple[T, str | None]] = []
+        for item, (at, rank) in zip(chunks, places, strict=True):
+            if at not in decision.cuts:
+                sent.append((item, self._text(item) if rank is None else whole[rank]))
+            elif copies and at in copies:
+                sent.append(copies[at])
+            else:
+                sent.append((item, render(request.texts[at] or "", decision.cuts[at])))
         return Plan(chunks, ranks, decision.claimed, replica=name, _decision=decision, _sent=sent)
 
     def fall_back(self, ranked: list[T], error: Exception | str, trim: Trim = AS_SET) -> Plan[T]:
         self.faults.note("kept the retriever's order", error)
-        chunks = self._wanted(ranked, trim)
+        chunks = ranked[: self._wanted(ranked, trim)]
         sent = [(item, self._text(item)) for item in chunks]
         replica = self.planner.any_replica()
         return Plan(chunks, list(range(len(chunks))), 0, replica=replica, _sent=sent)
 
-    def _wanted(self, ranked: list[T], trim: Trim) -> list[T]:
+    def _wanted(self, ranked: Sequence[object], trim: Trim) -> int:
+        """Return how many of the items are not spares."""
         keep = self.planner.state.settings.keep
-        return ranked[: keep and trim.rank(keep)]
+        return len(ranked) if keep is None else min(trim.rank(keep), len(ranked))
 
     def _text(self, item: object) -> str | None:
         try:

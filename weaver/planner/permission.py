@@ -17,8 +17,9 @@ ATTEMPTS = 4
 
 def first_permitted(search: Callable[[set[int]], Bridge | None], permit: Permit) -> Bridge | None:
     verdicts: dict[Candidate, bool] = {}
+    refused: set[int] = set()
     for _ in range(ATTEMPTS):
-        bridge = search({each.key for each, verdict in verdicts.items() if not verdict})
+        bridge = search(refused)
         if bridge is None:
             break
         for each in bridge.added:
@@ -26,6 +27,7 @@ def first_permitted(search: Callable[[set[int]], Bridge | None], permit: Permit)
                 verdicts[each] = permit(each)
         if all(map(verdicts.__getitem__, bridge.added)):
             return bridge
+        refused = {each.key for each, verdict in verdicts.items() if not verdict}
     return None
 
 

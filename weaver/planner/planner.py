@@ -62,14 +62,19 @@ class Planner:
         """Choose a replica that is not in `avoid`, and an order unless one is given; then cut.
 
         A chosen order may bridge by spares, or by chunks that `permit` accepts, up to `window`
-        tokens in all.
+        tokens in all. A given order of n ranks sends the first n chunks.
         """
-        spec, retrieved, free, earlier = self.state.cluster.spec, request, order is None, None
+        spec = self.state.cluster.spec
+        retrieved = request
+        free = order is None
+        earlier = None
         if self.excerpts and trim.given is None:
             whole = max(trim.rank(spec.whole), spec.pin)
             request = replace(request, shares=self.excerpts.shares(request, whole))
         full = request
-        if free and spec.keep is not None:
+        if order is not None:
+            request = spares.wanted(full, len(order))
+        elif spec.keep is not None:
             request = spares.wanted(full, trim.rank(spec.keep))
         if free and self.excerpts and request.shares:
             earlier = self.excerpts.earlier(request)

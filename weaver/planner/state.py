@@ -45,7 +45,10 @@ class State:
             except BaseException:  # the trees may be half updated
                 self.start_afresh(self.settings)
                 raise
-            later, self.later = self.later, []
+            later = self.later
+            if not later:
+                return result
+            self.later = []
         for job in later:
             try:
                 job()
