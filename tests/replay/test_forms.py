@@ -10,7 +10,7 @@ from tests.support import json_lines, passage
 from weaver import Weaver
 from weaver.errors import WeaverError
 from weaver.inputs.tokens import estimate
-from weaver.replay.readers import hits
+from weaver.replay.readers import requests
 from weaver.replay.readers.forms import Form
 from weaver.replay.readers.source import Notes
 from weaver.replay.trace import Trace
@@ -218,12 +218,12 @@ def test_too_many_hits_are_refused_before_the_rest_is_read():
     row = {"qid": "q", "docid": "a"}
     rest = ((f"line {n}", row, row) for n in range(1, 1_000_001))
     with pytest.raises(WeaverError, match=r"line 10001: .*limit of 10,000 chunks"):
-        list(hits.requests(rest, Form(), Notes()))
+        list(requests.gather_hits(rest, Form(), Notes()))
     assert next(rest)[0] == "line 10002"
 
 
 def test_a_requests_hits_have_a_limit_on_their_texts(mistake, read, monkeypatch):
-    monkeypatch.setattr(hits, "MAX_TEXT", 6)
+    monkeypatch.setattr(requests, "MAX_TEXT", 6)
     assert read("qid,text\nq,one\nq,two\n") == [("q", ["one", "two"])]
     assert "or 6 characters" in mistake("plan", "-", stdin=b"qid,text\nq,one\nq,three\n")
 

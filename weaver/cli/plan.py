@@ -12,8 +12,8 @@ from weaver.core.batch import plan_batch
 from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.planner.decision import Decision
 from weaver.replay.lane import as_retrieved, planner_for, serve
-from weaver.replay.readers.spool import spool, stored
 from weaver.replay.trace import Trace
+from weaver.support.spool import spool, stored
 
 
 def plan(

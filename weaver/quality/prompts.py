@@ -14,7 +14,7 @@ from weaver.formats.terms import PROVIDERS
 from weaver.planner.plan import decision_of
 from weaver.prompt import PromptBuilder
 from weaver.rag.comparison import UNAFFECTED
-from weaver.replay.readers.cells import decoded
+from weaver.replay.readers.fields import decoded
 from weaver.replay.trace import TraceRequest
 from weaver.settings import Settings
 

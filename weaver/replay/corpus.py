@@ -9,7 +9,7 @@ from weaver.errors import WeaverError
 from weaver.replay.readers import Notes, fields, hints, written_rows
 from weaver.replay.readers.fields import Fields, first
 from weaver.replay.readers.forms import Form
-from weaver.replay.readers.hits import Hit
+from weaver.replay.readers.requests import Hit
 
 Known = tuple[Any, str, int]
 """A chunk as the file wrote it, its name, and its tokens."""

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from weaver.errors import WeaverError
-from weaver.replay.readers import fields, jsons, table, trec
+from weaver.replay.readers import fields, jsons, table
 from weaver.replay.readers.fields import Row
 from weaver.replay.readers.forms import Form
 from weaver.replay.readers.source import LOOKAHEAD, Line, Notes, Source, cleaned
@@ -51,7 +51,8 @@ def _reader(source: Source, form: Form, lines: Iterator[Line]) -> Iterator[Row]:
         rest = (line for line in lines if cleaned(line[1]))
         if (first := next(rest, None)) is None:
             raise WeaverError(f"{source.name} is empty")
-        top, start = [first], 0
+        top = [first]
+        start = 0
     for number, text in titles:
         if start is None or "}" in text or "{" in text:
             raise WeaverError(
@@ -61,18 +62,22 @@ def _reader(source: Source, form: Form, lines: Iterator[Line]) -> Iterator[Row]:
             )
         source.notes.add("title", f"{source.place(number)} was taken for a title")
     top = top[start:]
-    data, opening = chain(iter(top), lines), cleaned(top[0][1])
-    if trec.START.match(opening) and not _JSON.match(opening):
-        return trec.rows(source, data)
+    data = chain(iter(top), lines)
+    opening = cleaned(top[0][1])
+    if table.TREC_LINE.match(opening) and not _JSON.match(opening):
+        return table.trec_rows(source, data)
     return jsons.rows(source, form, data, jsons.is_lines(top))
 
 
 def _top(lines: Iterator[Line]) -> list[Line]:
     """Take the lines that tell the form. Two that are not blank are needed, however long."""
-    top, size, filled = [], 0, 0
+    top = []
+    size = 0
+    filled = 0
     for line in lines:
         top.append(line)
-        size, filled = size + len(line[1]), filled + (not line[1].isspace())
+        size = size + len(line[1])
+        filled = filled + (not line[1].isspace())
         if len(top) == TITLE_LINES or size > LOOKAHEAD * (1 if filled > 1 else 8):
             break
         if not line[1].endswith("\n"):  # the last line, or the start of a very long one
@@ -81,4 +86,4 @@ def _top(lines: Iterator[Line]) -> list[Line]:
 
 
 def _starts_data(line: str) -> bool:
-    return bool(_JSON.match(line) or trec.START.match(line))
+    return bool(_JSON.match(line) or table.TREC_LINE.match(line))

@@ -1,13 +1,20 @@
 """Where a trace keeps what, as the options say or as a standard form has it."""
 
+import re
 from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from weaver.errors import WeaverError
+import jmespath
+from jmespath.exceptions import JMESPathError, JMESPathTypeError
+
+from weaver.errors import WeaverError, first_line
 from weaver.replay.readers import fields
-from weaver.replay.readers.fields import Fields, plain
-from weaver.replay.readers.paths import FieldPath
+from weaver.replay.readers.fields import Fields, decoded, plain
+
+_OPERATOR = re.compile(r"[\[\]|*&`{}]|^@$|\w\(")
+IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_LONGEST = 1000
 
 ROLES = ("chunks", "id", "chunk_id", "chunk_text", "rank", "time", "session", "scope", "query")
 """Each has an option, such as --chunk-id-field."""
@@ -35,6 +42,53 @@ _REPLACED = {
     "query": fields.QUESTION,
 }
 _NAMES_A_CHUNK = {"id", *fields.CHUNK_ID, *fields.DOCUMENT_ID, *fields.PART}
+
+
+class FieldPath:
+    """A place inside a row: a column's name, or a JMESPath expression."""
+
+    def __init__(self, option: str, text: str) -> None:
+        self.option = option
+        self.text = text
+        self.found = False
+        if not 0 < len(text) <= _LONGEST:
+            raise WeaverError(f"{option} should have from 1 to {_LONGEST:,} characters")
+        self.name = None if _OPERATOR.search(text) else plain(text)
+        """The column that it may stand for, such as "Chunk ID" or "context.span_id"."""
+        self.words = {plain(text), *map(plain, IDENTIFIER.findall(text))}
+        try:
+            self._search = jmespath.compile(text).search
+        except (JMESPathError, RecursionError) as error:
+            if self.name is None:
+                raise self._wrong(error) from None
+            self._search = lambda value, options=None: None
+
+    def __str__(self) -> str:
+        return f"{self.option} {self.text}"
+
+    def find(self, row: Any) -> Any:
+        value = row.get(self.text) if isinstance(row, dict) else None
+        if value is None:
+            value = self._inside(row)
+        if value is None and self.name and isinstance(row, dict):
+            value = next((v for name, v in row.items() if plain(str(name)) == self.name), None)
+        self.found = self.found or value is not None
+        return value
+
+    def _inside(self, row: Any) -> Any:
+        if isinstance(row, dict):  # a table keeps an object as text
+            row = {name: decoded(v) if str(name) in self.text else v for name, v in row.items()}
+        try:
+            return self._search(row)
+        except (JMESPathError, TypeError, ValueError, RecursionError) as error:
+            if isinstance(error, JMESPathTypeError) and error.current_value is None:
+                return None  # a function of a field that this row lacks
+            raise self._wrong(error) from None
+
+    def _wrong(self, error: Exception) -> WeaverError:
+        # A type error quotes the value, which can be a prompt's text.
+        cause = first_line(error).partition(" for value")[0].rstrip(":")
+        return WeaverError(f"{self}: not a JMESPath expression that fits the rows ({cause})")
 
 
 class Form(dict[str, FieldPath]):

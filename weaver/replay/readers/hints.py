@@ -1,14 +1,79 @@
-"""The options that would read a row, for the message that refuses it."""
+"""Where a row's chunks are when no option says, and the options that would read a refused row."""
 
+import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from weaver.errors import WeaverError
 from weaver.replay.readers import fields
-from weaver.replay.readers.paths import walk
+from weaver.replay.readers.fields import Fields, plain
+from weaver.replay.readers.forms import IDENTIFIER
+from weaver.replay.readers.source import Notes
 
-_SEEN, _SHOWN = 1000, 4
+_ASIDES = ("sources", "texts", "ids")
+"""Beside a list with a better name, these say something of the same chunks."""
+
+_SEEN = 1000
+_SHOWN = 4
+_DEEPEST = 8
+
+
+def choose_list(written: Fields, row: Fields, place: str, notes: Notes) -> list[Any]:
+    """Return the list that holds a row's chunks. A row that leaves a doubt is refused."""
+    found = fields.chunks(row)
+    if not isinstance(found, list):
+        told = "no chunks here" if found is None else '"chunks" should be a list, best first'
+        raise WeaverError(f"{place}: {told}; {for_row(written)}")
+    name = next((name for name, value in written.items() if value is found), None)
+    if name is not None and found is not row.get("chunks"):
+        check_rivals(name, written, place, notes)
+        _check_depth(name, found, place)
+    return found
+
+
+def check_rivals(name: str, written: Mapping[str, Any], place: str, notes: Notes) -> None:
+    """Refuse a row in which another list could as well be the chunks as the list `name`."""
+    chosen = written[name]
+    ours = plain(name)
+    for other, rival in written.items():
+        theirs = plain(other)
+        named_so = theirs in fields.CHUNKS or is_reranked(theirs)
+        if not (named_so and isinstance(rival, list) and rival and rival != chosen):
+            continue
+        if isinstance(rival[0], float):  # scores
+            continue
+        parallel = len(rival) == len(chosen) and _kind(ours, chosen) != _kind(theirs, rival)
+        lesser = theirs in _ASIDES or ("chunk" in ours and "chunk" not in theirs)
+        if is_reranked(theirs) or not (parallel or lesser):
+            ways = f"{option('chunks', name)}, or {option('chunks', other)}"
+            raise WeaverError(f"{place}: two lists could be the chunks; give {ways}")
+        told = f"The chunks were read from {name}; {option('chunks', other)} reads the other"
+        notes.once("lists", f"{told} list")
+
+
+def is_reranked(name: str) -> bool:
+    return "rerank" in name and "score" not in name
+
+
+def _kind(name: str, chunks: list[Any]) -> tuple[bool, ...]:
+    """Lists of one length and different kinds are the ids and the texts of the same chunks."""
+    texts = any(isinstance(chunk, str) and fields.is_text(chunk) for chunk in chunks)
+    return name.endswith("ids"), texts, isinstance(chunks[0], dict)
+
+
+def _check_depth(name: str, chunks: list[Any], place: str) -> None:
+    top = chunks[0] if chunks and isinstance(chunks[0], dict) else {}
+    asks = fields.first(fields.named(top), fields.REQUEST) is not None
+    for inner, value in top.items():
+        if isinstance(value, list) and plain(inner) in (fields.CHUNKS if asks else ["chunks"]):
+            raise WeaverError(
+                f"{place}: each of {name} has a list of its own; give"
+                f" {option('chunks', inner)} if each is a request,"
+                f" {option('chunks', name)} if each is a chunk,"
+                f" or {option('chunks', f'{name}[].{inner}[]')} to join the lists"
+            )
 
 
 def option(role: str, path: str = "PATH") -> str:
@@ -60,7 +125,26 @@ def holds_chunks(row: Any) -> bool:
 
 
 def _walk(value: Any) -> Iterator[tuple[str, str, Any]]:
-    return islice(walk(value), _SEEN)
+    return islice(_descend(value), _SEEN)
+
+
+def _descend(row: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str, Any]]:
+    """Yield the path, the plain name and the value of all that is in a row's objects."""
+    if isinstance(row, dict) and depth < _DEEPEST:
+        for key, value in row.items():
+            name = str(key)
+            step = (
+                name if IDENTIFIER.fullmatch(name) else json.dumps(name[:100], ensure_ascii=False)
+            )
+            inner = f"{path}.{step}" if path else step
+            if not depth:
+                value = fields.decoded(value)
+            yield inner, plain(name), value
+            yield from _descend(value, inner, depth + 1)
+    elif isinstance(row, list | tuple) and not depth:
+        for index, value in enumerate(row[:_DEEPEST]):
+            yield f"[{index}]", "", value
+            yield from _descend(value, f"[{index}]", 1)
 
 
 def _lists(row: Any) -> Iterator[tuple[str, list[Any]]]:

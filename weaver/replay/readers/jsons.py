@@ -8,13 +8,12 @@ from typing import Any
 from weaver.errors import WeaverError
 from weaver.replay.readers import fields
 from weaver.replay.readers.forms import Form
-from weaver.replay.readers.source import MAX_LINE, Line, Source, cleaned, is_text
+from weaver.replay.readers.source import MAX_LINE, Line, Source, cleaned
 from weaver.support.nesting import MAX_DEPTH, too_deep
 from weaver.telemetry.trace import FORMAT_VERSION, LINE_END, LINE_START
 
 _WRAPPERS = ("requests", "data", "rows", "records", "items", "spans", "trace", "corpus")
-_ASKS = (*fields.REQUEST_ID, *fields.QUESTION)
-_OWN_ROW = (*_ASKS, *fields.CHUNKS, "spanid", "contextspanid", "context", "attributes")
+_OWN_ROW = (*fields.REQUEST, *fields.CHUNKS, "spanid", "contextspanid", "context", "attributes")
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[\[\]{]")
 _SCORED = re.compile(r"\[\s*+\[[^\[\]{},]++,\s*+-?\d++\.0*+[1-9]")  # a score is no id
@@ -51,7 +50,7 @@ def _wrapped(written: fields.Fields, row: fields.Fields, form: Form) -> list[Any
     top = wrapped[0]
     if not isinstance(top, dict | list):
         return None
-    if (form["id"].find(written) if "id" in form else fields.first(row, _ASKS)) is None:
+    if (form["id"].find(written) if "id" in form else fields.first(row, fields.REQUEST)) is None:
         return wrapped
     # A request's own list of hits may be called "items" or "data" too.
     inner = fields.named(top) if isinstance(top, dict) else {}
@@ -109,17 +108,21 @@ def _by_line(source: Source, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]
 def _scanned(source: Source, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]:
     """Yield each value, or each element of an array of rows, and hold little more than one."""
     number, text = next(lines)
-    at, inside, ended = 0, False, False
+    at = 0
+    inside = False
+    ended = False
 
     def refill() -> None:
         nonlocal text, at, ended
-        pieces, wanted = [text[at:]], max(len(text) - at, 1 << 16)
+        pieces = [text[at:]]
+        wanted = max(len(text) - at, 1 << 16)
         while wanted > 0 and not ended:
             _, piece = next(lines, (0, ""))
             pieces.append(piece)
             wanted -= len(piece)
             ended = not piece
-        text, at = "".join(pieces), 0
+        text = "".join(pieces)
+        at = 0
 
     def advance(to: int) -> None:
         nonlocal number, at
@@ -160,8 +163,7 @@ def _scanned(source: Source, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]
 
 
 def _checked(source: Source, number: int, text: str, value: Any) -> Any:
-    if len(text) > MAX_LINE or not is_text(text):
-        source.checked(number, text)
+    source.checked(number, text)
     if text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value):
         raise _too_deep(source, number)
     return value

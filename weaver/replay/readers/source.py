@@ -79,7 +79,7 @@ class Source:
     def checked(self, number: int, text: str) -> str:
         if len(text) > MAX_LINE:
             raise self.too_long(number)
-        if not is_text(text):
+        if not is_utf8(text):
             cause = ", for it has a NUL character" * ("\0" in text)
             raise WeaverError(
                 f"{self.place(number)}: not UTF-8 text{cause}; save the file as UTF-8"
@@ -115,7 +115,7 @@ class _Unzipped(io.RawIOBase):
             return 0
 
 
-def is_text(text: str) -> bool:
+def is_utf8(text: str) -> bool:
     try:
         return "\0" not in text and (text.isascii() or bool(text.encode()))
     except UnicodeError:

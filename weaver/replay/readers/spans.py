@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from weaver.errors import WeaverError
-from weaver.replay.readers import cells, fields
+from weaver.replay.readers import fields
 from weaver.replay.readers.fields import Fields, Row, first
 from weaver.replay.readers.source import Notes
-from weaver.replay.readers.spool import spool, stored
 from weaver.replay.readers.times import Times
+from weaver.support.spool import spool, stored
 from weaver.telemetry.trace import MAX_CHUNKS
 
 _MARKS = ("resourcespans", "spanid", "contextspanid", "spankind", "openinferencespankind")
@@ -68,7 +68,8 @@ def requests(rows: Iterator[Row], times: Times, notes: Notes) -> Iterator[Row]:
         )
         empty = True
         for place, rowid, session in found:
-            empty, row = False, stored(database, "row", "spans", rowid)
+            empty = False
+            row = stored(database, "row", "spans", rowid)
             yield json.loads(place), {**row, "session": json.loads(session or "null")}
     if empty:
         raise WeaverError(
@@ -97,7 +98,7 @@ def _flat(span: Fields) -> Fields:
     while stack:
         path, value = stack.pop()
         if path.rstrip("0123456789").endswith(_LISTS):
-            value = cells.decoded(value)  # a database keeps them as text
+            value = fields.decoded(value)  # a database keeps them as text
         if isinstance(value, dict):
             stack += [(path + fields.plain(str(name)), inner) for name, inner in value.items()]
         elif not isinstance(value, list):

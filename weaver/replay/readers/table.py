@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets, databases and data frames write them."""
+"""Tables: CSV and TSV, as spreadsheets, databases and data frames write them, and TREC runs."""
 
 import csv
 import re
@@ -8,14 +8,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from weaver.errors import WeaverError
-from weaver.replay.readers import cells, fields, lists
+from weaver.replay.readers import fields, hints
 from weaver.replay.readers.forms import STANDARD, Form
-from weaver.replay.readers.source import LOOKAHEAD, MAX_LINE, Line, Source, cleaned, is_text
+from weaver.replay.readers.source import LOOKAHEAD, MAX_LINE, Line, Source, cleaned, is_utf8
 
 # Beside "chunk_ids", a column "chunks" is a count.
 _LISTS = sorted(fields.CHUNKS, key=lambda name: "ids" not in name[1:])
 _ONE = (*fields.ID, *fields.TEXT)
-_KNOWN = {*_LISTS, *_ONE, *fields.REQUEST_ID, *fields.QUESTION, *fields.TOKENS, *fields.RANK}
+_KNOWN = {*_LISTS, *_ONE, *fields.REQUEST, *fields.TOKENS, *fields.RANK}
 _KNOWN |= {*fields.SCOPE, *fields.SESSION, *fields.TIME, "spanid", "contextspanid", "spankind"}
 _KNOWN |= {fields.plain(name) for paths in STANDARD for name in paths.values()}
 _KNOWN |= {f"{a}{b}retrievaldocuments" for a in ("", "attributes") for b in ("", "genai")}
@@ -24,6 +24,11 @@ _WHOLE = re.compile(r"(?<=^\d)(\d*)\.0$")  # a data frame's way to write 7, in a
 _EMPTY = {"", "NULL", "null", "\\N", "nan", "NaN", "NA", "N/A", "None"}
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 _SAMPLE = 1000
+
+_TREC_COLUMNS = ("qid", "iteration", "docid", "rank", "score", "run")
+TREC_LINE = re.compile(
+    r"\S++\s++(?:[Qq]0\s++\S++\s++\d++\s|0\s++\S++\s++\d++\s++-?\d*+\.\d\S*+\s++\S)"
+)
 
 
 class Header(NamedTuple):
@@ -34,7 +39,9 @@ class Header(NamedTuple):
 
 def find_header(top: list[Line], form: Form) -> Header | None:
     """Choose the line and the delimiter that give the most names of fields."""
-    best, most, wanted = None, 0, _KNOWN.union(*(path.words for path in form.values())) - {""}
+    best = None
+    most = 0
+    wanted = _KNOWN.union(*(path.words for path in form.values())) - {""}
     for index, (_, line) in enumerate(top):
         for delimiter in ",\t;|" if len(line) < 1 << 16 and "\0" not in line else "":
             parts = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -42,7 +49,8 @@ def find_header(top: list[Line], form: Form) -> Header | None:
             # Numbered columns count as one name, since a row's ids can look like them.
             known = len(wanted.intersection(names)) + any(map(_NUMBERED.fullmatch, names))
             if known > most and not cleaned(line).startswith("{"):
-                best, most = Header(index, delimiter, list(map(cleaned, parts))), known
+                best = Header(index, delimiter, list(map(cleaned, parts)))
+                most = known
     return best
 
 
@@ -62,11 +70,11 @@ def rows(source: Source, header: Header, form: Form, lines: Iterator[Line]) -> I
         return
     sample = _sample(records)
     some = [row[column] or "" for _, row in sample]
-    separator = cells.separator(some)
+    separator = fields.list_separator(some)
     if separator is None and any(" " in cell and cell[0] not in "[({" for cell in some):
         source.notes.add("spaces", f"In {source.name}, the lists of chunks were split at spaces")
     if "chunks" not in form and fields.plain(column) != "chunks":
-        columns += [written for name, written in names.items() if lists.is_reranked(name)]
+        columns += [written for name, written in names.items() if hints.is_reranked(name)]
         _check_rivals(source, sample, columns, separator)
     sizes = [names[name] for name in fields.TOKENS if name in names]
     records = chain(iter(sample), records)
@@ -76,7 +84,7 @@ def rows(source: Source, header: Header, form: Form, lines: Iterator[Line]) -> I
             source.notes.add("totals", f"{place} is a row of totals, and was left out")
             continue
         for name in (column, *(name for name in sizes if row[name])):
-            row[name] = cells.as_list(row[name] or "", separator, place)
+            row[name] = fields.as_list(row[name] or "", separator, place)
         yield place, row
 
 
@@ -90,7 +98,8 @@ def _list_columns(names: set[str], form: Form) -> list[str]:
 
 
 def _sample(records: Iterator[fields.Row]) -> list[fields.Row]:
-    sample, size = [], 0
+    sample = []
+    size = 0
     for place, row in records:
         sample.append((place, row))
         size += sum(map(len, filter(None, row.values())))
@@ -108,24 +117,31 @@ def _check_rivals(
             cell = row[name] or ""
             if cell[:1] in ("[", "(", "{") or (separator or " ") in cell:  # not a count, or a flag
                 with suppress(WeaverError):
-                    found[name] = cells.as_list(cell, separator, place)
+                    found[name] = fields.as_list(cell, separator, place)
         if columns[0] in found:
-            lists.check_rivals(columns[0], found, place, source.notes)
+            hints.check_rivals(columns[0], found, place, source.notes)
 
 
 def _records(
     source: Source, header: Header, lines: Iterator[Line], ragged: bool, column: str | None
 ) -> Iterator[fields.Row]:
     """Yield each row's cells by name. An empty cell is None."""
-    names, start, end, size, closed = header.names, 0, 0, 0, True
+    names = header.names
+    start = 0
+    end = 0
+    size = 0
+    closed = True
 
     def feed() -> Iterator[str]:
         nonlocal start, end, size, closed
         for number, line in lines:
-            start, end, size, closed = start or number, number, size + len(line), line[-1] == "\n"
+            start = start or number
+            end = number
+            size = size + len(line)
+            closed = line[-1] == "\n"
             if size > MAX_LINE:
                 raise source.too_long(start)
-            if not closed and not is_text(line[-4:]) and is_text(line.rstrip("\0")[:-3]):
+            if not closed and not is_utf8(line[-4:]) and is_utf8(line.rstrip("\0")[:-3]):
                 source.torn(number)  # in the middle of a character
                 return
             yield source.checked(number, line).lstrip("\ufeff").rstrip("\x1a")
@@ -139,7 +155,9 @@ def _records(
         for raw in csv.reader(
             feed(), delimiter=header.delimiter, skipinitialspace=True, strict=True
         ):
-            number, start, size = start, 0, 0
+            number = start
+            start = 0
+            size = 0
             row = list(map(str.strip, raw))
             if not cleaned("".join(row)).strip("-:") or (
                 fields.plain(row[0]) == plain[0] and list(map(fields.plain, row)) == plain
@@ -161,3 +179,19 @@ def _records(
         if closed or end > start or "end of data" not in str(error):
             raise WeaverError(f"{source.place(start)}: a quote is out of place ({error})") from None
         source.torn(start)
+
+
+def trec_rows(source: Source, lines: Iterator[Line]) -> Iterator[fields.Row]:
+    """A TREC run has a line for each hit, and no header."""
+    for number, line in lines:
+        text = cleaned(source.checked(number, line))
+        cells = text.split(None, len(_TREC_COLUMNS) - 1)
+        if not cells or (text[0] == "#" and not TREC_LINE.match(text)):
+            continue
+        if len(cells) >= len(_TREC_COLUMNS) - 1:  # the run's name is not needed
+            yield source.place(number), dict(zip(_TREC_COLUMNS, cells, strict=False))
+        elif line.endswith("\n"):
+            told = f"{len(cells)} fields, where a TREC run has {' '.join(_TREC_COLUMNS)}"
+            raise WeaverError(f"{source.place(number)}: {told}")
+        else:
+            source.torn(number)

@@ -35,11 +35,16 @@ class Times:
                 f"--time-format should be {', '.join(_ORDERS + _UNITS)},"
                 " or a pattern such as '%d/%m/%Y %H:%M'"
             )
-        self._spelling, self._needed, self._notes = spelling, needed, notes
+        self._spelling = spelling
+        self._needed = needed
+        self._notes = notes
         self._orders = [spelling] if spelling in _ORDERS else list(_ORDERS)
         self._last: tuple[Any, float | None] = None, None
         self._first = self._missing = ""
-        self._low, self._high, self._fine, self._coarse = math.inf, -math.inf, False, True
+        self._low = math.inf
+        self._high = -math.inf
+        self._fine = False
+        self._coarse = True
 
     def read(self, value: Any, column: str, place: str) -> float | None:
         if value in (None, "", "NaT"):
@@ -53,8 +58,10 @@ class Times:
         except ValueError as cause:
             self._doubt("time", f"{where} {cause}", "It was left out")
             return None
-        self._first, self._last = self._first or where, (value, time)
-        self._low, self._high = min(self._low, time), max(self._high, time)
+        self._first = self._first or where
+        self._last = (value, time)
+        self._low = min(self._low, time)
+        self._high = max(self._high, time)
         self._fine = self._fine or round(time, 3) != time
         self._coarse = self._coarse and time > 1e8 and not (time % 3600 and time % 10_000)
         return time
