@@ -170,6 +170,15 @@ def test_a_refusal_gives_the_options_that_read_the_log(read, mistake, row, advic
             '{"results": [{"id": 1, "chunks": ["a"]}, {"id": 2, "chunks": ["b"]}]}',
             [[["a"], ["b"]], [[1, 2]], [["a", "b"]]],
         ),
+        *(
+            (
+                json.dumps(
+                    {"results": [{"id": "q1", name: ["a", "b"]}, {"id": "q2", name: ["c"]}]}
+                ),
+                [[["a", "b"], ["c"]], [["q1", "q2"]], [["a", "b", "c"]]],
+            )
+            for name in ("retrieved_chunks", "contexts", "doc_ids")
+        ),
     ],
 )
 def test_a_shape_with_several_readings_is_refused_with_each(read, mistake, content, readings):
@@ -212,6 +221,12 @@ def test_what_was_passed_over_is_told(cli, content, options, told):
 )
 def test_what_cannot_be_read_is_named(mistake, content, options, told):
     assert told in mistake("replay", "-", *shlex.split(options), stdin=content.encode())
+
+
+@pytest.mark.parametrize("own", [{"sources": ["bm25"]}, {"text": "Short.", "passages": ["p"]}])
+def test_a_chunk_may_have_a_list_of_its_own(read, own):
+    (request,) = read(json.dumps({"results": [{"id": "a", **own}, {"id": "b", **own}]}))
+    assert request[1] == ["a", "b"]
 
 
 def test_too_many_hits_are_refused_before_the_rest_is_read():

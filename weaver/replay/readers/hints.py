@@ -64,16 +64,26 @@ def _kind(name: str, chunks: list[Any]) -> tuple[bool, ...]:
 
 
 def _check_depth(name: str, chunks: list[Any], place: str) -> None:
+    """Refuse a list whose members could be requests, each with a list of chunks."""
     top = chunks[0] if chunks and isinstance(chunks[0], dict) else {}
-    asks = fields.first(fields.named(top), fields.REQUEST) is not None
     for inner, value in top.items():
-        if isinstance(value, list) and plain(inner) in (fields.CHUNKS if asks else ["chunks"]):
+        if isinstance(value, list) and _suggests_a_request(plain(inner), top):
             raise WeaverError(
                 f"{place}: each of {name} has a list of its own; give"
                 f" {option('chunks', inner)} if each is a request,"
                 f" {option('chunks', name)} if each is a chunk,"
                 f" or {option('chunks', f'{name}[].{inner}[]')} to join the lists"
             )
+
+
+def _suggests_a_request(name: str, member: Fields) -> bool:
+    """Tell whether an object that has a list of this name could be a request, and not a chunk."""
+    if name not in fields.CHUNKS:
+        return False
+    row = fields.named(member)
+    if name.startswith(("chunk", "retrieved")) or fields.first(row, fields.REQUEST) is not None:
+        return True
+    return name not in _ASIDES and fields.text(row) is None
 
 
 def option(role: str, path: str = "PATH") -> str:
