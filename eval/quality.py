@@ -15,20 +15,20 @@ from eval import arguments
 from eval.reader import Reader
 from weaver.cli.output import quiet_models
 from weaver.quality.answers import Answers, Result
-from weaver.quality.prompts import AS_RETRIEVED, Arm, build
+from weaver.quality.prompts import AS_RETRIEVED, Treatment, build
 from weaver.quality.scoring import Paired
 from weaver.quality.summary import summarise
 from weaver.replay.trace import Trace
 
 FIRST, SMALLER = "retrieval order", "top 3"
 ARMS = {
-    FIRST: Arm(AS_RETRIEVED, 5),
-    "`best`": Arm({}, 5),
-    "`bridge=1`": Arm({"bridge": 1}, 5),
-    "`keep=5`": Arm({"keep": 5}),
-    "`excerpt=0.3`": Arm({"excerpt": 0.3}, 5),
-    "`excerpt=0.3, bridge=1`": Arm({"excerpt": 0.3, "bridge": 1}, 5),
-    SMALLER: Arm({}, 3),
+    FIRST: Treatment(AS_RETRIEVED, 5),
+    "`best`": Treatment({}, 5),
+    "`bridge=1`": Treatment({"bridge": 1}, 5),
+    "`keep=5`": Treatment({"keep": 5}),
+    "`excerpt=0.3`": Treatment({"excerpt": 0.3}, 5),
+    "`excerpt=0.3, bridge=1`": Treatment({"excerpt": 0.3, "bridge": 1}, 5),
+    SMALLER: Treatment({}, 3),
 }
 
 

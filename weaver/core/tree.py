@@ -61,7 +61,7 @@ class Node:
         return path[::-1]
 
 
-class Index(Protocol):
+class NodeIndex(Protocol):
     """Another view of a tree's nodes, which the tree keeps in step."""
 
     def add(self, nodes: list[Node]) -> None:
@@ -155,7 +155,7 @@ class Tree:
     def __init__(self, capacity: int, block: int, whole_blocks: bool = False) -> None:
         """With `whole_blocks`, a prompt's last block takes no room unless it is full."""
         self._padding = 0 if whole_blocks else block - 1
-        self.index: Index | None = None
+        self.index: NodeIndex | None = None
         self.capacity = capacity
         self.block = block
         self.used = 0

@@ -16,7 +16,7 @@ from weaver.support.threads import ForkSafeLock
 CACHE_BYTES = 64 * 2**20
 
 
-class Chunk:
+class AnalyzedChunk:
     """A "sentence" here is any unit that `split` gives, so it may be a table."""
 
     __slots__ = "heading", "languages", "postings", "size", "spans", "titled", "tokens"
@@ -46,14 +46,14 @@ def content(some: list[str], among: frozenset[str]) -> dict[int, str]:
 
 class ChunkCache:
     def __init__(self, size: int = CACHE_BYTES) -> None:
-        self._chunks: LRUCache[tuple[int, int], Chunk] = LRUCache(size, attrgetter("size"))
+        self._chunks: LRUCache[tuple[int, int], AnalyzedChunk] = LRUCache(size, attrgetter("size"))
         self._guard = ForkSafeLock()
 
-    def get(self, text: str) -> Chunk:
+    def get(self, text: str) -> AnalyzedChunk:
         with self._guard.lock:
             chunk = self._chunks.get(key := (hash(text), len(text)))
         if chunk is None:
-            chunk = Chunk(text)
+            chunk = AnalyzedChunk(text)
             if chunk.size <= self._chunks.maxsize:
                 with self._guard.lock:
                     self._chunks[key] = chunk

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weaver.core.cuts import MARK_TOKENS, Spans
 from weaver.errors import LoggableError, NothingToGoOn
 from weaver.excerpts import lexical
-from weaver.excerpts.chunks import Chunk, ChunkCache
+from weaver.excerpts.chunks import AnalyzedChunk, ChunkCache
 from weaver.excerpts.custom import CustomScorer, ScoreFunction
 from weaver.excerpts.languages import needs_everything
 
@@ -51,7 +51,7 @@ class Cutter:
 
 
 def _best(
-    chunks: Sequence[Chunk], scores: dict[int, list[float]], share: float
+    chunks: Sequence[AnalyzedChunk], scores: dict[int, list[float]], share: float
 ) -> dict[int, list[int]]:
     """Fill the share with the best sentences. A chunk's heading comes with the first of them."""
     room = share * sum(sum(chunks[rank].tokens) for rank in scores)
@@ -72,7 +72,7 @@ def _best(
     return kept
 
 
-def _merged(chunk: Chunk, numbers: list[int]) -> Spans:
+def _merged(chunk: AnalyzedChunk, numbers: list[int]) -> Spans:
     spans: list[tuple[int, int]] = []
     last = -2
     for n in sorted(numbers):

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from weaver.errors import NothingToGoOn
-from weaver.excerpts.chunks import Chunk, content
+from weaver.excerpts.chunks import AnalyzedChunk, content
 from weaver.excerpts.languages import languages
 from weaver.excerpts.terms import words
 
@@ -26,7 +26,9 @@ _FOUND, _FOUND_IN_DOUBT = 0.2, 0.5
 """The share of the query's terms that the chunks must hold; more, if its language is unknown."""
 
 
-def score(query: str, chunks: Sequence[Chunk], ranks: Sequence[int]) -> dict[int, list[float]]:
+def score(
+    query: str, chunks: Sequence[AnalyzedChunk], ranks: Sequence[int]
+) -> dict[int, list[float]]:
     """Score the sentences of those ranks. A chunk that cannot be judged is left out."""
     earlier, _, last = query.strip().rpartition("\n")
     said = [*words(earlier), *(latest := words(last))]
@@ -63,7 +65,7 @@ def score(query: str, chunks: Sequence[Chunk], ranks: Sequence[int]) -> dict[int
 
 
 def _mentions(
-    chunk: Chunk, query: Mapping[int, object], others: Sequence[Mapping[int, object]]
+    chunk: AnalyzedChunk, query: Mapping[int, object], others: Sequence[Mapping[int, object]]
 ) -> float:
     """The second hop of a question is often a chunk about something that the first hop names."""
 
@@ -73,7 +75,9 @@ def _mentions(
     return share(query) ** 2 + max(map(share, others), default=0) ** 2
 
 
-def _in_context(chunk: Chunk, own: list[float], bonus: float, discount: float) -> list[float]:
+def _in_context(
+    chunk: AnalyzedChunk, own: list[float], bonus: float, discount: float
+) -> list[float]:
     """The first sentence gets the chunk's whole bonus, and the others half."""
     near = zip(own, [0.0, *own], [*own[1:], 0.0], strict=False)
     scores = [

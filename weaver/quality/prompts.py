@@ -25,7 +25,9 @@ _LIVE = UNAFFECTED.keys() - {*AS_RETRIEVED, "keep", "whole", "scorer"}
 """Settings that tie a Weaver to a live service, such as its store and its trace file."""
 
 
-class Arm(NamedTuple):
+class Treatment(NamedTuple):
+    """How the prompts of one arm are built."""
+
     settings: Mapping[str, Any]
     top: int | None = None
     """The chunks that it is given; by default, all."""
@@ -52,7 +54,7 @@ class Question(NamedTuple):
         return self.prompts[one].texts != self.prompts[other].texts
 
 
-def with_and_without(settings: Settings, engine: Engine) -> dict[str, Arm]:
+def with_and_without(settings: Settings, engine: Engine) -> dict[str, Treatment]:
     """Return the arms for a user's settings, with the cache's shape taken from the engine."""
     hosted = engine.kind in PROVIDERS
     block = None if hosted else engine.block_size
@@ -63,12 +65,12 @@ def with_and_without(settings: Settings, engine: Engine) -> dict[str, Arm]:
         own["engine"] = f"{engine.kind}:{engine.model}"
     else:
         own.setdefault("tokenizer", engine.count)
-    return {WITHOUT: Arm(own | AS_RETRIEVED, settings.keep), WITH: Arm(own)}
+    return {WITHOUT: Treatment(own | AS_RETRIEVED, settings.keep), WITH: Treatment(own)}
 
 
 def build(
     trace: Iterable[TraceRequest],
-    arms: Mapping[str, Arm],
+    arms: Mapping[str, Treatment],
     last: int,
     instructions: str = INSTRUCTIONS,
     room: int | None = None,
