@@ -21,7 +21,7 @@ LOSS = 0.1
 costs about as much as the cuts that it avoids, the chunks go whole."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # one is made for every chunk, and a frozen one is slow to make
 class Candidate:
     """A chunk as a retriever last returned it."""
 

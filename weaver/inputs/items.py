@@ -131,6 +131,8 @@ class Reader:
 
     def parts(self, item: Any, needs_text: bool = False) -> tuple[str | None, Any, int | None]:
         """Return an item's text, id and given length. It has a text or an id, or both."""
+        if type(item) is str and self.text is None:
+            return item, None, None
         if isinstance(item, Chunk):
             text, id_, tokens = item.text, item.id, item.tokens
             if text is not None and not isinstance(text, str):
