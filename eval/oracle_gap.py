@@ -24,7 +24,7 @@ from weaver.engines.protocol import Usage
 from weaver.errors import WeaverError
 from weaver.formats import read_usage
 from weaver.planner.planner import Planner
-from weaver.replay.lane import Histogram, Lane, charge, planner_for, serve
+from weaver.replay.tally import Histogram, Tally, charge, planner_for, serve
 from weaver.replay.trace import Trace
 from weaver.settings import Settings, load
 
@@ -62,7 +62,7 @@ def simulate(requests: Sequence[Request], arm: str, settings: Settings) -> list[
     """Return the tokens that each request computes."""
     if arm == UNCACHED:
         return [request.prompt_tokens for request in requests]
-    return Lane(planner_of(arm, settings)).run(requests)
+    return Tally(planner_of(arm, settings)).run(requests)
 
 
 @dataclass

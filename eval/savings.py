@@ -15,7 +15,7 @@ from pathlib import Path
 
 from weaver import Chunk, Weaver
 from weaver.core.request import Request
-from weaver.replay.lane import Lane, planner_for
+from weaver.replay.tally import Tally, planner_for
 from weaver.replay.run import replay
 from weaver.replay.trace import Trace
 from weaver.settings import Settings
@@ -69,8 +69,8 @@ def batch_seconds(requests: Sequence[Request]) -> float:
     return time.perf_counter() - start
 
 
-def served(plan: Iterable[Served]) -> Lane:
-    lane = Lane(planner_for(SETTINGS, policy="retrieval"))
+def served(plan: Iterable[Served]) -> Tally:
+    lane = Tally(planner_for(SETTINGS, policy="retrieval"))
     for request, order in plan:
         lane.serve(request, order)
     return lane

@@ -2,7 +2,6 @@
 
 import importlib
 import numbers
-from collections.abc import Callable
 from types import ModuleType
 
 
@@ -20,13 +19,6 @@ class LoggableError(ValueError):
 
 class NothingToGoOn(LoggableError):
     """The query gives no ground to prefer one sentence to another, so nothing should be cut."""
-
-
-class PassThroughError(Exception):
-    """A request that is not fully understood. Its one argument is the reason, for the metrics."""
-
-    body: bytes | None = None  # to send in its place, if it had a field that is only for weaver
-    served: Callable[[], object] = bool  # to call if the upstream then takes it
 
 
 class RefusedError(Exception):

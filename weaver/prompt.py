@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 from weaver.api import Weaver, runtime_of
@@ -18,6 +19,7 @@ from weaver.inputs.items import Frame
 from weaver.planner.decision import FullPrompt
 from weaver.planner.excerpts import Trim, of_questions
 from weaver.planner.plan import Plan, decision_of
+from weaver.rewrite.labels import Labels, new_label, numbers_in
 
 __all__ = ["Prompt", "PromptBuilder"]
 
@@ -33,29 +35,29 @@ _OPENING, _ASKING = "Sources:\n\n", "Question: "
 _MESSAGE_TOKENS = 5
 """What a chat template puts around a message: 5 tokens in ChatML and in Llama 3."""
 
-_LETTERS, _LABEL_LENGTH = "bcdfghjklmnpqrstvwxz", 5  # no vowels, so a label is never a word
-_LABEL = re.compile(f"[{_LETTERS}{_LETTERS.upper()}]{{{_LABEL_LENGTH}}}")
-_CITATION = re.compile(rf"\[\s*{_LABEL.pattern}(?:\s*[,;]\s*{_LABEL.pattern})*\s*\]")
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()
-
-
-def _label(text: str) -> str:
-    return "".join(_LETTERS[byte % len(_LETTERS)] for byte in _digest(text)[:_LABEL_LENGTH])
+_OWN_LABEL = re.compile(r"(?<=\[)\d{6}(?=\])")
 
 
 def _key(message: Message) -> int:
     """The same in every process, since it reaches the trace file."""
-    return int.from_bytes(_digest(repr(unmarked(message)))[:8])
+    spelled = repr(unmarked(message)).encode("utf-8", "surrogatepass")
+    return int.from_bytes(hashlib.sha256(spelled).digest()[:8])
 
 
-def render(text: str, excerpt: str | None = None) -> str:
+def render(text: str, label: str | None = None) -> str:
     # The label comes from the text, not the rank, so a chunk reads the same wherever it stands.
     # A chunk ends with its own separator and what follows starts with a visible character, so
     # no token spans two chunks.
-    return f"[{_label(text)}] {excerpt or text}\n\n"
+    return f"[{label or new_label(text, '', ())}] {text}\n\n"
+
+
+def _labelled(texts: Iterable[str], taken: set[str]) -> list[str]:
+    """Give each text a label that is not `taken`, and add it to those."""
+    labels = []
+    for text in texts:
+        labels.append(new_label(text, "", taken))
+        taken.add(labels[-1])
+    return labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,7 @@ class Prompt(Generic[T]):
     """The retrieved items in the retriever's order, then any that a bridge added."""
     labels: list[str]
     """The label under which the model sees each of them."""
+    _labels: Labels = field(repr=False)
     _turns: list[Message] = field(repr=False)
     _request: Callable[[], dict[str, Any]] = field(repr=False)
 
@@ -79,23 +82,15 @@ class Prompt(Generic[T]):
 
     def cited(self, answer: str) -> list[int]:
         """Return the indexes of the sources that `answer` cites, by first mention."""
-        labels = _LABEL.findall(" ".join(_CITATION.findall(answer)))
-        return list(dict.fromkeys(rank for label in labels for rank in self._ranks(label)))
+        return [int(number) - 1 for number in self._labels.cited(answer)]
 
     def renumber(self, answer: str) -> str:
         """Rewrite the labels that `answer` cites as the retriever's ranks, counted from 1."""
-
-        def number(match: re.Match[str]) -> str:
-            return ", ".join(str(rank + 1) for rank in self._ranks(match[0])) or match[0]
-
-        return _CITATION.sub(lambda citation: _LABEL.sub(number, citation[0]), answer)
+        return self._labels.mapped(answer)
 
     def history(self, answer: str) -> list[Message]:
         """Return the history to pass for the next turn, given the model's unaltered answer."""
         return [*self._turns, {"role": "assistant", "content": answer}]
-
-    def _ranks(self, label: str) -> list[int]:
-        return [rank for rank, own in enumerate(self.labels) if own == label.lower()]
 
 
 class PromptBuilder:
@@ -151,12 +146,14 @@ class PromptBuilder:
         kind, guesses = runtime.engine_kind, runtime.reader.guesses
         ranked = retrieved = as_list(items)
         texts = [self._text(item) for item in ranked]
-        labels = [_label(text) for text in texts]
         past, tools = [dict(message) for message in history], list(tools)
         sent = [text_of(message) for message in past if message.get("role") == "user"]
+        users_words = (_OWN_LABEL.sub("", text) for text in sent)  # less the sources' labels
+        taken = numbers_in([repr([self._instructions, tools]), *users_words, question, *texts])
+        labels = _labelled(texts, taken)
         there = set[int]()
         if self._layout == "append_only":
-            there = {i for i, text in enumerate(texts) if _stands_in(sent, text)}
+            there = {i for i, text in enumerate(texts) if _stands_in(sent, render(text, labels[i]))}
         new = [i for i in range(len(texts)) if i not in there]
         ranked, texts = [ranked[i] for i in new], [texts[i] for i in new]
 
@@ -191,9 +188,13 @@ class PromptBuilder:
         shown = there.union(new[i] for i in plan.order if i is not None)
         asking = self._asking(question, [labels[i] for i in sorted(shown)])
         added = [self._text(item) for item in plan.added]
-        labels += map(_label, added)
-        extra, excerpts = iter(added), zip(plan.order, plan.texts, strict=True)
-        pieces = [render(next(extra) if i is None else texts[i], text) for i, text in excerpts]
+        extra = count(len(labels))
+        labels += _labelled(added, taken)
+        ranks = [next(extra) if i is None else new[i] for i in plan.order]
+        excerpts = zip(ranks, plan.texts, strict=True)
+        wholes = dict(zip(new, texts, strict=True)) | dict(enumerate(added, len(retrieved)))
+        pieces = [render(text or wholes[rank], labels[rank]) for rank, text in excerpts]
+        numbers = {labels[rank]: str(rank + 1) for rank in (*sorted(there), *ranks)}
         pieces[:1] = [opening + piece for piece in pieces[:1]]
         sources: Content = "".join(pieces)
         if kind in providers.MARKERS and pieces:
@@ -211,7 +212,9 @@ class PromptBuilder:
             return providers.request(kind, messages, runtime.cache_salt(scope), tools)
 
         turns = [*past, {"role": "user", "content": kept}]
-        return Prompt(messages, plan, retrieved + plan.added, labels, turns, request)
+        return Prompt(
+            messages, plan, retrieved + plan.added, labels, Labels(numbers), turns, request
+        )
 
     def _trim(self, ranks: Sequence[int]) -> Trim:
         return Trim(ranks=ranks)
@@ -278,7 +281,6 @@ def _marked(
     return each(system, 0), each(before, 1), chunks or ""
 
 
-def _stands_in(sent: list[str], text: str) -> bool:
+def _stands_in(sent: list[str], rendered: str) -> bool:
     """Look for the whole chunk, so that a trimmed or edited history never loses a document."""
-    rendered = render(text)
     return any(rendered in content for content in sent)

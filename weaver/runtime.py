@@ -55,6 +55,7 @@ class Runtime:
             self.planner, self.reader, self.faults, lambda: store.current, schedule
         )
         self.baseline = Baseline(self.state) if given.baseline or given.holdout else None
+        self.trace = TraceFile(settings, self.faults) if settings.trace else None
         self._plain_frame = Frame(None, None, given.head_tokens, given.tail_tokens)
         self._salt_key = given.key or secrets.token_bytes(32)
         self._lone_salt = bool(given.store) and not given.key  # until that has been logged
@@ -120,7 +121,7 @@ LISTENERS: list[Callable[[Runtime], Listener | None]] = [
     lambda run: Experiment(run.settings) if run.settings.holdout else None,
     lambda run: Spans(),
     lambda run: run.lookup if run.settings.url else None,
-    lambda run: TraceFile(run.settings, run.faults) if run.settings.trace else None,
+    lambda run: run.trace,
     lambda run: KvEvents(run.lookup, run.state, run.faults) if run.settings.kv_events else None,
     lambda run: Sharing(run.store, run.state) if run.settings.store else None,
 ]

@@ -281,6 +281,8 @@ class ProxySettings(Settings, frozen=True):
     """The header by which a router upstream pins a request to one of `replicas`."""
     references: Annotated[bool, BeforeValidator(lambda value: _fold(value) or False)] = False
     """Shortens a chunk that already stands in full earlier in the conversation."""
+    relabel: Switch = True
+    """Gives numbered documents labels of weaver's own, so that their order can change."""
 
 
 def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[str, object]) -> S:

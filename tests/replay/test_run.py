@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from eval.oracle_gap import planner_of
 from weaver.core.request import Request
 from weaver.replay import run
-from weaver.replay.lane import Histogram, planner_for, serve
+from weaver.replay.tally import Histogram, planner_for, serve
 from weaver.replay.report import Layout
 from weaver.replay.trace import TraceRequest
 from weaver.settings import Settings

@@ -1,12 +1,15 @@
 """The rewriter with no HTTP, and conversations in each wire format."""
 
 import json
+from types import SimpleNamespace
 
 from weaver import Weaver
 from weaver.api import runtime_of
-from weaver.errors import PassThroughError
 from weaver.formats import FORMATS
-from weaver.rewrite.rewriter import Caller, Rewriter
+from weaver.formats.transcript import words_of
+from weaver.rewrite.exchange import Exchange
+from weaver.rewrite.rewriter import Rewriter
+from weaver.rewrite.tenants import Caller
 from weaver.settings import ProxySettings
 
 WIRES = {wire.name: wire for wire in FORMATS}
@@ -14,36 +17,41 @@ AGENTS = [name for name in WIRES if name != "completions"]
 ALL_ON = {"tool": "search", "references": True, "layout": "chunks_first"}
 
 
-def proxy(tag="doc", tool=(), references=False, layout="as_sent", **settings):
-    """Return a function from a client's body to the upstream's, which keeps the `last` request."""
-    weaver = Weaver(**settings)
-    own = ProxySettings(tag=tag, tool=tool, references=references, layout=layout)
+def proxy(tag="doc", **options):
+    """Return a function from a client's body to the upstream's, which accepts it.
+
+    Its `last` has that request's `exchange`, its `plan`, its `labels` and the `reason` why it
+    passed through or kept its labels. A fault of weaver's fails the test.
+    """
+    own = ProxySettings(tag=tag, **options)
+    shared = {name: options[name] for name in options if name in Weaver.__init__.__annotations__}
+    weaver = Weaver(**shared)
     rewriter = Rewriter(runtime_of(weaver), own)
 
     def send(body, route="chat", key="", tenant=None, off=False):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-        send.last = last = rewriter.rewrite(WIRES[route], raw, Caller(key, tenant), (), True, off)
-        weaver.record(last.plan)
-        return json.loads(last.body)
+        exchange = Exchange(rewriter, WIRES[route], raw, Caller(key, tenant, off=off))
+        exchange.sending()
+        assert not exchange.falls_back(200, b"")
+        outgoing = exchange.outgoing
+        send.last = SimpleNamespace(
+            exchange=exchange,
+            body=exchange.body,
+            plan=outgoing and outgoing.rewritten.planned.plan,
+            labels=outgoing.labels.theirs if outgoing else {},
+            reason=exchange.reason or outgoing.labels_stay,
+        )
+        assert weaver.stats().errors == 0
+        return body if isinstance(body, bytes) and exchange.reason else json.loads(exchange.body)
 
     send.rewriter, send.weaver = rewriter, weaver
     return send
 
 
-def through(send, body, route="chat"):
-    """As the proxy does, send on a body that passes through."""
-    try:
-        return send(body, route)
-    except PassThroughError:
-        send.last = None
-        return json.loads(json.dumps(body))
-
-
 def answered(send, text):
     """Return the model's answer to the last chat request, as the client gets it."""
     raw = json.dumps({"choices": [{"message": {"content": text}}]}).encode()
-    reply = json.loads(send.last.reply.whole(raw) if send.last else raw)
-    return reply["choices"][0]["message"]["content"]
+    return json.loads(send.last.exchange.whole(raw))["choices"][0]["message"]["content"]
 
 
 def texts(body):
@@ -93,4 +101,4 @@ def _round(route, results, tool):
 
 def turns_of(route, body):
     """Return each turn's role and text, as the upstream would read them."""
-    return [(turn.role, turn.text) for turn in WIRES[route].turns(json.loads(json.dumps(body)))]
+    return [(turn.role, "".join(words_of(turn.before))) for turn in WIRES[route].turns(body)]

@@ -1,5 +1,6 @@
 """The proxy's rewriting, inside the HTTP client of an `openai` or `anthropic` SDK."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -8,12 +9,13 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from weaver.adapters import sending
-from weaver.adapters.calls import AS_IT_CAME, Calls, settings_of
+from weaver.adapters.hosting import new_rewriter, settings_of
 from weaver.errors import RefusedError
 from weaver.formats import format_at
 from weaver.planner.stats import Stats
-from weaver.rewrite.rewriter import ID_HEADER, KEY_HEADERS, Caller
-from weaver.rewrite.tenants import NO_CACHE, refusal
+from weaver.rewrite.exchange import AS_IT_CAME, HEADER, ID_HEADER, KEY_HEADERS, Exchange, asks_off
+from weaver.rewrite.rewriter import Rewriter
+from weaver.rewrite.tenants import NO_CACHE, Caller, refusal
 from weaver.support.faults import logger
 from weaver.support.offloop import off_loop
 from weaver.support.threads import ForkSafeLock
@@ -24,7 +26,7 @@ __all__ = ["Middleware"]
 C = TypeVar("C")
 
 MAX_BASE_URLS = 64
-_DIGEST_HEADERS = "content-digest", "content-md5", "digest", "x-amz-content-sha256"
+_SIGNATURE_HEADERS = "signature", "x-amz-content-sha256"
 _CLOUD_ROUTES = "/invoke", "/invoke-with-response-stream", ":rawPredict", ":streamRawPredict"
 
 
@@ -44,17 +46,18 @@ class Middleware:
         tool: str | Sequence[str] | None = None,
         layout: str | None = None,
         references: bool | None = None,
+        relabel: bool | None = None,
         tenant_header: str | None = None,
         strict_tenants: bool | None = None,
         **settings: Any,
     ) -> None:
         named: dict[str, Any] = {"preset": preset, "tag": tag, "tool": tool, "layout": layout}
         named |= {"tenant_header": tenant_header, "strict_tenants": strict_tenants}
-        self._own = settings_of(settings | named | {"references": references})
-        self._first = Calls(self._own)  # the only one with the engine and the store
-        self._tenants = self._first.rewriter.tenants
-        self._tenants.check_engine()
-        self._by_base: dict[str, Calls] = {}
+        self._own = settings_of(settings | named | {"references": references, "relabel": relabel})
+        self._first = new_rewriter(self._own)  # the only one with the engine and the store
+        self._tenants = self._first.tenants
+        self._first.check_engine()
+        self._by_base: dict[str, Rewriter] = {}
         self._guard = ForkSafeLock()
 
     def wrap(self, http_client: C) -> C:
@@ -73,7 +76,7 @@ class Middleware:
 
     def stats(self) -> Stats:
         """Return the totals so far, over all base URLs."""
-        return functools.reduce(totals.add, (calls.stats() for calls in self._all()))
+        return functools.reduce(totals.add, (rewriter.stats() for rewriter in self._all()))
 
     def collector(self) -> Any:
         """Return the totals as metrics, for `prometheus_client.REGISTRY.register`."""
@@ -81,87 +84,87 @@ class Middleware:
 
     def close(self) -> None:
         """Let go of the engine's server and of the store. The HTTP clients stay open."""
-        for calls in self._all():
-            calls.close()
+        for rewriter in self._all():
+            rewriter.close()
 
-    def _all(self) -> set[Calls]:
+    def _all(self) -> set[Rewriter]:
         return {self._first, *self._by_base.copy().values()}
 
     def _send(self, inner: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
         try:
-            out = self._admitted(request)
+            exchange = self._exchange(request)
         except RefusedError as error:
             return sending.refused(request, error)
-        if out is None:
+        if exchange is None:
             return inner(request, stream=stream, **options)
-        inner = functools.partial(inner, stream=True, **options)
-        response = sending.send(out, inner, out.calls.asks_usage)
+        response = sending.send(exchange, request, functools.partial(inner, stream=True, **options))
         if not stream:
-            try:
+            with contextlib.closing(response):
                 response.read()
-            finally:
-                response.close()
         return response
 
     async def _send_async(
         self, inner: Any, request: Any, *, stream: bool = False, **options: Any
     ) -> Any:
-        # The first request to a base URL may load a tokenizer.
-        is_new = (base := _base(request)) is not None and base not in self._by_base
-        size = sys.maxsize if is_new or self._tenants.strict else 0  # which reads the body
         try:
-            out = await off_loop(size, self._admitted, request)
+            exchange = await off_loop(self._work(request), self._exchange, request)
         except RefusedError as error:
             return sending.refused(request, error)
-        if out is None:
+        if exchange is None:
             return await inner(request, stream=stream, **options)
         inner = functools.partial(inner, stream=True, **options)
-        response = await sending.send_async(out, inner, out.calls.asks_usage)
+        response = await sending.send_async(exchange, request, inner)
         if not stream:
-            try:
+            async with contextlib.aclosing(response):
                 await response.aread()
-            finally:
-                await response.aclose()
         return response
 
-    def _admitted(self, request: Any) -> sending.Outgoing | None:
-        out, path = self._outgoing(request), request.url.path
-        if not self._tenants.strict:
-            return out
-        if out is not None:
-            if out.calls is not self._first:
-                raise refusal("weaver salts only requests to the server that `engine` names")
-            salted = self._tenants.admit(path, out.wire, request.content, out.caller)
-            out.request = sending.with_body(request, salted)
-        elif _has_body(request) and not path.endswith(NO_CACHE):
-            raise refusal("weaver cannot salt a request on this route, or a signed or streamed one")
-        return out
+    def _work(self, request: Any) -> int:
+        """The first request to a base URL may load a tokenizer."""
+        base = _base(request)
+        if base is None:
+            return 0
+        return self._first.work(_content(request) or b"") if base in self._by_base else sys.maxsize
 
-    def _outgoing(self, request: Any) -> sending.Outgoing | None:
-        headers, note = request.headers, self._first.runtime.faults.note
-        if (base := _base(request)) is None or (wire := format_at(request.url.path)) is None:
-            if request.url.path.endswith(_CLOUD_ROUTES):
-                note(AS_IT_CAME, "it does not know the routes of Bedrock and Vertex")
+    def _exchange(self, request: Any) -> Exchange | None:
+        """Return None for a request that weaver does not touch."""
+        path, headers, raw = request.url.path, request.headers, _content(request)
+        wire, base = format_at(path), _base(request)
+        rewriter = self._rewriter_for(request, base) if base else None
+        if wire is None or raw is None or rewriter is None:
+            if path.endswith(_CLOUD_ROUTES):
+                cause = "it does not know the routes of Bedrock and Vertex"
+                self._first.faults.note(AS_IT_CAME, cause)
+            if self._tenants.strict and raw != b"" and not path.endswith(NO_CACHE):
+                cause = "weaver cannot salt a request on this route, or a signed or streamed one"
+                raise refusal(cause)
             return None
-        signed = headers.get("authorization", "").startswith("AWS4-")
-        if signed or any(name in headers for name in _DIGEST_HEADERS):
-            note(AS_IT_CAME, "its body is signed")
-            return None
-        try:
-            request.content  # noqa: B018 (it raises for a body that is itself a stream)
-            calls = self._by_base.get(base) or self._add(base)
-        except Exception as error:
-            note(AS_IT_CAME, error)
-            return None
-        if calls is None:
-            note(AS_IT_CAME, f"one Middleware serves at most {MAX_BASE_URLS} base URLs")
-            return None
+        if self._tenants.strict and rewriter is not self._first:
+            raise refusal("weaver salts only requests to the server that `engine` names")
         # With the base URL, since other workers may give the store to another one.
-        key = "\n".join([base, *(headers.get(name, "") for name in KEY_HEADERS)])
-        caller = Caller(key, headers.get(self._tenants.header), headers.get(ID_HEADER))
-        return sending.Outgoing(request, wire, caller, calls)
+        key = "\n".join([base or "", *(headers.get(name, "") for name in KEY_HEADERS)])
+        tenant = headers.get(self._tenants.header)
+        caller = Caller(key, tenant, headers.get(ID_HEADER), asks_off(headers.get(HEADER)))
+        return Exchange(rewriter, wire, raw, caller)
 
-    def _add(self, base: str) -> Calls | None:
+    def _rewriter_for(self, request: Any, base: str) -> Rewriter | None:
+        headers = request.headers
+        is_signed = headers.get("authorization", "").startswith("AWS4-")
+        cause: Exception | str = f"one Middleware serves at most {MAX_BASE_URLS} base URLs"
+        if is_signed or any(name in headers for name in _SIGNATURE_HEADERS):
+            cause = "its body is signed"
+        elif _content(request) is None:
+            cause = "its body is a stream"
+        else:
+            try:
+                if rewriter := self._by_base.get(base) or self._add(base):
+                    return rewriter
+            except Exception as error:
+                cause = error
+        self._first.faults.note(AS_IT_CAME, cause)
+        return None
+
+    def _add(self, base: str) -> Rewriter | None:
         own = self._own
         fits = not own.url or urlsplit(own.url).netloc.lower() == urlsplit(base).netloc
         with self._guard.lock:
@@ -171,19 +174,19 @@ class Middleware:
             if own.url or own.store:
                 logger.warning("weaver uses `engine` and `store` for one base URL, not %s.", base)
             engine = "" if own.url else own.engine
-            other = Calls(own.but(engine=engine, kv_events="", kv_replay="", store=""))
+            other = new_rewriter(own.but(engine=engine, kv_events="", kv_replay="", store=""))
             with self._guard.lock:
                 self._by_base.setdefault(base, other)
-        if calls := self._by_base.get(base):
-            calls.rewriter.terms.sent_to(base)
-        return calls
+        if rewriter := self._by_base.get(base):
+            rewriter.terms.sent_to(base)
+        return rewriter
 
 
-def _has_body(request: Any) -> bool:
+def _content(request: Any) -> bytes | None:
     try:
-        return bool(request.content)
+        return bytes(request.content)
     except RuntimeError:  # it is a stream
-        return True
+        return None
 
 
 def _base(request: Any) -> str | None:

@@ -18,7 +18,7 @@ from litellm.integrations.custom_logger import CustomLogger  # type: ignore[impo
 from weaver.adapters.calls import AS_IT_CAME, Call, Calls, settings_of
 from weaver.errors import PassThroughError, SettingsError
 from weaver.formats import format_at, read_usage
-from weaver.formats.sse import EventStream
+from weaver.formats.streams import EventStream
 from weaver.formats.wire import Json, WireFormat, compact
 from weaver.planner.stats import Stats
 from weaver.rewrite.rewriter import HEADER, Caller, asks_off

@@ -11,7 +11,7 @@ from weaver.cli.output import warn
 from weaver.core.batch import plan_batch
 from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.planner.decision import Decision
-from weaver.replay.lane import as_retrieved, planner_for, serve
+from weaver.replay.tally import as_retrieved, planner_for, serve
 from weaver.replay.trace import Trace
 from weaver.support.spool import spool, stored
 

@@ -16,9 +16,9 @@ from weaver.cli.output import printable, progress, say, warn
 from weaver.core.policies import POLICIES
 from weaver.errors import WeaverError, require
 from weaver.inputs.items import ASSUMED_TOKENS
-from weaver.replay.assess import assess
-from weaver.replay.layouts import TURN_TOKENS
 from weaver.replay.report import Report
+from weaver.replay.run import assess
+from weaver.replay.shapes import TURN_TOKENS
 from weaver.replay.tables import forecasts, summary, tables
 
 

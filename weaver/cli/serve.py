@@ -24,7 +24,15 @@ _FOR_THE_APP = (
 )
 _NUMBERS = (
     *("replicas", "pin", "keep", "excerpt", "whole"),
-    *("sliding_window", "layer_ratio", "offload_tokens", "baseline", "holdout", "holdout_seconds"),
+    *(
+        "sliding_window",
+        "layer_ratio",
+        "offload_tokens",
+        "baseline",
+        "relabel",
+        "holdout",
+        "holdout_seconds",
+    ),
 )
 
 
@@ -64,6 +72,10 @@ def serve(
     references: Annotated[
         bool, typer.Option("--references", help="Shorten a chunk that is in the history.")
     ] = False,
+    relabel: Annotated[
+        bool | None,
+        typer.Option("--relabel/--no-relabel", help="Reorder numbered chunks, by new labels. [on]"),
+    ] = None,
     shadow: Annotated[bool, typer.Option("--shadow", help="Change no prompt.")] = False,
     baseline: Annotated[
         bool | None, typer.Option("--baseline/--no-baseline", help="Count what is saved. [on]")

@@ -5,8 +5,9 @@ from collections.abc import Generator, Iterable
 
 from weaver.engines.protocol import EngineError, Usage
 from weaver.formats import read_usage
+from weaver.formats.transcript import Json
 from weaver.formats.usage import Counts
-from weaver.formats.wire import Json, WireFormat
+from weaver.formats.wire import WireFormat
 
 
 def timed(
@@ -25,7 +26,7 @@ def timed(
         if latest.cached is not None or (latest.prompt or 0) > (counts.prompt or -1):
             counts = Counts(*(a if b is None else b for a, b in zip(counts, latest, strict=True)))
         whole |= event.last
-        yield from filter(None, (text.holder.get(text.field) for text in event.texts))
+        yield from (piece.holder[piece.field] for piece in event.pieces if piece.answers)
     if first is None:
         raise EngineError(f"{name} ended its reply without an answer")
     if not whole:

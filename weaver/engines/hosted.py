@@ -11,7 +11,7 @@ from weaver.engines.protocol import Engine, EngineError, Messages, Usage
 from weaver.errors import first_line, require
 from weaver.formats import chat, providers, terms
 from weaver.formats.messages import Messages as AnthropicFormat
-from weaver.formats.wire import Json
+from weaver.formats.transcript import Json
 from weaver.inputs.tokens import estimate
 
 DEEPSEEK_URL = "https://api.deepseek.com"

@@ -11,7 +11,7 @@ import httpx
 
 from weaver.engines.protocol import EngineError
 from weaver.errors import first_line
-from weaver.formats.sse import EventStream
+from weaver.formats.streams import EventStream
 from weaver.support.urls import split_base
 
 TIMEOUT = httpx.Timeout(300, connect=5)

@@ -3,8 +3,7 @@
 from typing import Any
 
 from weaver.formats import usage
-from weaver.formats.chat import Chat
-from weaver.formats.completions import Completions
+from weaver.formats.chat import Chat, Completions
 from weaver.formats.messages import Messages
 from weaver.formats.ollama import Ollama
 from weaver.formats.responses import Responses

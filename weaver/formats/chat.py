@@ -1,54 +1,68 @@
-"""OpenAI's Chat Completions, as vLLM, SGLang, llama.cpp and DeepSeek serve it too."""
+"""OpenAI's Chat Completions and Completions, as vLLM, SGLang and llama.cpp serve them too."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from weaver.errors import PassThroughError
-from weaver.formats.calls import CALL_ID, Calls, check_unused, failed, string
-from weaver.formats.turns import Turn, listed, turn_of
+from weaver.formats.transcript import Call, Json, Turn
+from weaver.formats.turns import (
+    CALL_ID,
+    Calls,
+    ShapeError,
+    content_turn,
+    failed,
+    listed,
+    message_turn,
+    string,
+)
 from weaver.formats.usage import Counts, figure, get
-from weaver.formats.wire import Event, Json, Text, WireFormat, compact, inserted, objects
+from weaver.formats.wire import AddedCall, Channel, Event, Piece, WireFormat, inserted, objects
+
+_REASONING = "reasoning", "reasoning_content", "thinking"
+_GATEWAYS_THOUGHTS = "thinking_blocks", "reasoning_details"
+"""Where a gateway keeps Claude's signed thinking."""
 
 
 class Chat(WireFormat):
-    name, path = "chat", "/chat/completions"
+    name = "chat"
+    path = "/chat/completions"
 
-    def _turns(self, body: Json) -> Iterator[Turn]:
+    def turns(self, body: Json) -> Iterator[Turn]:
         calls = Calls()
-        for message in listed(body.get("messages")):
-            turn = turn_of(message)
+        for index, message in enumerate(listed(body.get("messages"))):
+            turn = message_turn(message, ("messages", index))
             if turn.role == "tool":
-                turn.tool = calls.answer(message.get("tool_call_id"), message)
-                turn.arguments = calls.arguments(message.get("tool_call_id"))
+                turn = calls.answered(turn, message.get("tool_call_id"), message)
             elif turn.role == "function":
-                turn.role, turn.tool = (
-                    "tool",
-                    "" if failed(message) else string(message.get("name")),
-                )
-            calls_in(message, calls)
+                call = None if failed(message) else Call(string(message.get("name")))
+                turn = turn._replace(role="tool", call=call)
+            add_calls(message, calls)
             yield turn
 
-    def prepend(
-        self, body: Json, intro: str, tool: str, result: str | list[Json], reply: str
-    ) -> None:
-        if not isinstance(result, str):
-            raise PassThroughError("shape")
-        for message in (messages := listed(body.get("messages"))):
-            ids = (call.get("id") for call in objects(message.get("tool_calls")))
-            check_unused([message.get("tool_call_id"), *ids])
-        call, found = self._call(tool, result)
-        body["messages"] = new = inserted(messages, intro, call, found, reply)
+    def with_call(self, body: Json, added: AddedCall) -> Json:
+        call, result = self._round(added)
+        messages = inserted(body["messages"], added, call, result)
         if any("reasoning_content" in message for message in messages):
             # DeepSeek and Kimi then refuse an assistant's message that has none, or an empty one.
-            at = new.index(call)
-            new[at]["reasoning_content"] = new[at + 2]["reasoning_content"] = " "
+            at = messages.index(call)
+            for own in messages[at], messages[at + 2]:
+                own["reasoning_content"] = " "
+        return body | {"messages": messages}
 
-    def _call(self, tool: str, result: str) -> tuple[Json, Json]:
-        call = {"id": CALL_ID, "type": "function", "function": {"name": tool, "arguments": "{}"}}
+    def _round(self, added: AddedCall) -> tuple[Json, Json]:
+        function = {"name": added.like.tool, "arguments": "{}"}
+        call = {"id": CALL_ID, "type": "function", "function": function}
         return (  # some templates refuse a content of null
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": CALL_ID, "content": result},
+            {"role": "tool", "tool_call_id": CALL_ID, "content": added.result},
         )
+
+    def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
+        """A gateway may not pass the provider's remedy on, so the stale blocks are dropped here."""
+        messages = [
+            {name: value for name, value in message.items() if name not in _GATEWAYS_THOUGHTS}
+            for message in objects(body.get("messages"))
+        ]
+        return (body | {"messages": messages}, {}) if messages != body.get("messages") else None
 
     def chat_messages(self, body: Json) -> list[Json] | None:
         return body.get("messages")
@@ -68,27 +82,44 @@ class Chat(WireFormat):
         cached = "prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens"
         return Counts(figure(usage, "prompt_tokens"), figure(usage, *cached))
 
-    def texts(self, reply: Json) -> list[Text]:
-        return [_text(choice) for choice in objects(reply.get("choices"))]
+    def pieces(self, reply: Json) -> list[Piece]:
+        return [piece for choice in objects(reply.get("choices")) for piece in _pieces(choice)]
 
     def event(self, event: Json) -> Event:
-        texts = self.texts(event)
-        last = any(text.last for text in texts)
-        usage_only = bool(event.get("usage")) and not event.get("choices")
-        return Event(texts, last or any(map(_says, texts)), last=last, usage_only=usage_only)
+        choices = objects(event.get("choices"))
+        pieces = self.pieces(event)
+        finished = [(_index(choice),) for choice in choices if choice.get("finish_reason")]
+        return Event(
+            pieces,
+            token=bool(finished) or any(map(_says, choices)),
+            closes=[*finished, *overtaken(pieces)],
+            last=bool(finished),
+            usage_only=bool(event.get("usage")) and not choices,
+        )
 
-    def text_event(self, like: Json, answer: Any, text: str) -> bytes:
-        said = {"delta": {"content": text}} if "delta" in like["choices"][0] else {"text": text}
-        event = {name: value for name, value in like.items() if name != "usage"}
-        return b"data: " + compact(event | {"choices": [{"index": answer, **said}]}) + b"\n\n"
+
+class Completions(Chat):
+    """One text as the prompt, and a reply with choices as in a chat."""
+
+    name = "completions"
+    path = "/completions"
+    opening_tokens = 0
+
+    def turns(self, body: Json) -> Iterator[Turn]:
+        if not isinstance(body.get("prompt"), str) or body.get("echo"):
+            raise ShapeError
+        yield content_turn("user", body["prompt"], ("prompt",))
+
+    def chat_messages(self, body: Json) -> None:
+        return None
 
 
-def calls_in(message: Json, calls: Calls) -> list[Json]:
+def add_calls(message: Json, calls: Calls) -> list[Json]:
     """Return an assistant's calls, and add them to `calls` as a round."""
     made = listed(message.get("tool_calls") or []) if message.get("role") == "assistant" else []
     calls.begin()
     for call in made:
-        calls.add(call.get("id"), _name(call), arguments_of(call))
+        calls.add(call.get("id"), tool_of(call), arguments_of(call), call)
     return made
 
 
@@ -96,25 +127,47 @@ def arguments_of(call: Json) -> Any:
     return get(call, "function.arguments") or get(call, "custom.input")
 
 
-def name_of(call: Json) -> str:
-    return string(_name(call))
+def tool_of(call: Json) -> str:
+    return string(get(call, "function.name") or get(call, "custom.name"))
 
 
-def _name(tool_or_call: Json) -> Any:
-    return get(tool_or_call, "function.name") or get(tool_or_call, "custom.name")
+def message_pieces(choice: Hashable, message: Json) -> list[Piece]:
+    """Find the texts of a whole message, or of a delta."""
+    citations = [note.get("url_citation") for note in objects(message.get("annotations"))]
+    pieces = [Piece((choice, "reasoning", name), message, name) for name in _REASONING]
+    pieces.append(Piece((choice, "content"), message, "content", True, objects(citations)))
+    pieces.append(Piece((choice, "refusal"), message, "refusal"))
+    for place, call in enumerate(objects(message.get("tool_calls"))):
+        channel = choice, "call", _index(call, place)
+        pieces += (Piece(channel, each, "arguments") for each in objects([call.get("function")]))
+        pieces += (Piece(channel, each, "input") for each in objects([call.get("custom")]))
+    for call in objects([message.get("function_call")]):
+        pieces.append(Piece((choice, "call"), call, "arguments"))
+    return [piece for piece in pieces if piece.holder.get(piece.field)]
 
 
-def _text(choice: Json) -> Text:
-    answer, last = choice.get("index", 0), bool(choice.get("finish_reason"))
-    if not isinstance(holder := choice.get("delta", choice.get("message")), dict):
-        if "text" in choice:
-            return Text(answer, choice, "text", last)
-        choice["delta"] = holder = {}  # a last event may have none, and must bring what was held
-    notes = objects([note.get("url_citation") for note in objects(holder.get("annotations"))])
-    return Text(answer, holder, "content", last, notes)
+def overtaken(pieces: list[Piece]) -> list[Channel]:
+    """No event ends a model's reasoning or its text, but what it goes on to shows that."""
+    earlier = {"content": ["reasoning"], "call": ["reasoning", "content"]}
+    channels = (piece.channel for piece in pieces)
+    return [(choice, name) for choice, kind, *_ in channels for name in earlier.get(str(kind), ())]
 
 
-def _says(text: Text) -> bool:
+def _pieces(choice: Json) -> list[Piece]:
+    message = choice.get("delta", choice.get("message"))
+    if isinstance(message, dict):
+        return message_pieces(_index(choice), message)
+    return [Piece((_index(choice), "content"), choice, "text", True)] if choice.get("text") else []
+
+
+def _index(holder: Json, default: int = 0) -> int:
+    index = holder.get("index")
+    return index if isinstance(index, int) else default
+
+
+def _says(choice: Json) -> bool:
     """A thought or a tool call is a token too. The first event holds only the role."""
-    names = text.holder.keys() - {"role"} if text.field == "content" else [text.field]
-    return any(map(text.holder.get, names))
+    delta = choice.get("delta")
+    if isinstance(delta, dict):
+        return any(value for name, value in delta.items() if name != "role")
+    return bool(choice.get("text"))

@@ -1,81 +1,79 @@
 """Anthropic's Messages."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
-from weaver.formats.calls import CALL_ID, Calls, check_unused
-from weaver.formats.turns import Turn, listed, turn_at, turn_of
+from weaver.formats.content import unmarked
+from weaver.formats.transcript import Json, Path, Turn
+from weaver.formats.turns import CALL_ID, Calls, content_turn, listed, message_turn, parts_turn
 from weaver.formats.usage import Counts, figure, get
-from weaver.formats.wire import Event, Json, Text, WireFormat, compact, inserted, objects
+from weaver.formats.wire import AddedCall, Event, Piece, WireFormat, as_json, inserted, objects
 
-_DELTA = "content_block_delta"
-_MARKER = "cache_control"
-
-
-class SearchResults(Turn):
-    """A tool's result that has only `search_result` blocks. Its text is those, as JSON."""
-
-    __slots__ = ()
-
-    def write(self, text: str) -> None:
-        pairs = zip(self.holder["content"], json.loads(text), strict=True)
-        self.holder["content"] = [
-            new | {_MARKER: old[_MARKER]} if _MARKER in old else new for old, new in pairs
-        ]
-        self.text = text
-
-    def _parts(self) -> list[Any]:
-        return []
+_THOUGHTS = "thinking", "redacted_thinking"
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 class Messages(WireFormat):
-    name, path = "messages", "/v1/messages"
+    name = "messages"
+    path = "/v1/messages"
 
-    def _turns(self, body: Json) -> Iterator[Turn]:
-        if body.get("system"):
-            yield turn_at("system", body, "system")
-        calls, count = Calls(), 0
-        for message in listed(body.get("messages")):
-            role, content = message.get("role"), message.get("content")
+    def turns(self, body: Json) -> Iterator[Turn]:
+        system = content_turn("system", body.get("system"), ("system",))
+        if system.before:
+            yield system
+        calls = Calls()
+        count = 0
+        for index, message in enumerate(listed(body.get("messages"))):
+            role = message.get("role")
+            blocks = _blocks(message)
+            path = "messages", index, "content"
+            results = {n for n, block in blocks if role == "user" and _is(block, "tool_result")}
             calls.begin()
-            for block in objects(content):
+            for place, block in blocks:
                 if role == "assistant" and _is(block, "tool_use"):
-                    calls.add(block.get("id"), block.get("name"), block.get("input"))
-                elif role == "user" and _is(block, "tool_result"):
-                    turn = _result(block, count)
-                    turn.tool = calls.answer(block.get("tool_use_id"), block)
-                    turn.arguments = calls.arguments(block.get("tool_use_id"))
-                    yield turn
+                    calls.add(block.get("id"), block.get("name"), block.get("input"), block)
+                elif place in results:
+                    turn = _result(block, (*path, place, "content"), count)
+                    yield calls.answered(turn, block.get("tool_use_id"), block)
                 count += _count(block)
-            if role != "user" or not any(_is(block, "tool_result") for block in objects(content)):
-                yield turn_of(message)
-            elif others := [block for block in content or () if not _is(block, "tool_result")]:
-                yield turn_of(message | {"content": others})  # which are written in place
+            if not results:
+                yield message_turn(message, ("messages", index))
+            elif len(results) < len(blocks):
+                yield parts_turn("user", [pair for pair in blocks if pair[0] not in results], path)
 
-    def prepend(
-        self, body: Json, intro: str, tool: str, result: str | list[Json], reply: str
-    ) -> None:
-        messages = listed(body.get("messages"))
-        check_unused(block.get(key) for block in _blocks(messages) for key in ("id", "tool_use_id"))
-        use = {"type": "tool_use", "id": CALL_ID, "name": tool, "input": {}}
-        output = {"type": "tool_result", "tool_use_id": CALL_ID, "content": result}
-        call, answer = (
-            {"role": "assistant", "content": [use]},
-            {"role": "user", "content": [output]},
-        )
-        body["messages"] = inserted(messages, intro, call, answer, reply)
+    def with_call(self, body: Json, added: AddedCall) -> Json:
+        use = {"type": "tool_use", "id": CALL_ID, "name": added.like.tool, "input": {}}
+        output = {"type": "tool_result", "tool_use_id": CALL_ID, "content": added.result}
+        call = {"role": "assistant", "content": [use]}
+        result = {"role": "user", "content": [output]}
+        return body | {"messages": inserted(body["messages"], added, call, result)}
 
     def result_count(self, body: Json) -> int:
-        return sum(map(_count, _blocks(objects(body.get("messages")))))
+        messages = objects(body.get("messages"))
+        return sum(_count(block) for message in messages for _, block in _blocks(message))
 
-    def cited(self, value: Json) -> list[Json]:
-        said = [each for each in objects(value.get("messages")) if each.get("role") == "assistant"]
-        blocks = _blocks(objects([*said, value, value.get("message")]))
-        blocks += objects([value.get("content_block")])
-        found = [each for block in blocks for each in objects(block.get("citations"))]
-        found += objects([get(value, "delta.citation")])
-        return [each for each in found if type(each.get("search_result_index")) is int]
+    def citations(self, body: Json) -> dict[Path, int]:
+        messages: list[tuple[Path, Any]] = [((), body), (("message",), body.get("message"))]
+        for index, message in enumerate(objects(body.get("messages"))):
+            if message.get("role") == "assistant":
+                messages.append((("messages", index), message))
+        blocks: list[tuple[Path, Any]] = [(("content_block",), body.get("content_block"))]
+        for path, message in messages:
+            blocks += (((*path, "content", place), block) for place, block in _blocks(message))
+        found: list[tuple[Path, Any]] = [(("delta", "citation"), get(body, "delta.citation"))]
+        for path, block in blocks:
+            found += (((*path, "citations", n), each) for n, each in _numbered(block, "citations"))
+        indexes = {path: get(each, "search_result_index") for path, each in found}
+        return {(*path, "search_result_index"): n for path, n in indexes.items() if type(n) is int}
+
+    def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
+        thinking = body.get("thinking") or {"type": "adaptive"}
+        if not isinstance(thinking, dict):
+            return None
+        if thinking.get("type") == "disabled":  # which takes no `block_binding`
+            return body | {"messages": list(map(_unthinking, body["messages"]))}, {}
+        binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        return body | {"thinking": thinking | binding}, {"anthropic-beta": _BINDING_BETA}
 
     @staticmethod
     def usage(usage: Any) -> Counts:
@@ -86,39 +84,70 @@ class Messages(WireFormat):
         apart = (hit or 0) + (figure(usage, "cache_creation_input_tokens") or 0)
         return Counts(None if plain is None else plain + apart, hit)
 
-    def texts(self, reply: Json) -> list[Text]:
-        return [Text(n, block, "text") for n, block in enumerate(objects(reply.get("content")))]
+    def pieces(self, reply: Json) -> list[Piece]:
+        blocks = [pair for pair in _blocks(reply) if not get(pair[1], "signature")]
+        return [piece for place, block in blocks for piece in _pieces(place, block)]
 
     def event(self, event: Json) -> Event:
-        if (kind := event.get("type")) == _DELTA:
-            deltas = objects([event.get("delta")])
-            return Event([Text(event.get("index"), delta, "text") for delta in deltas], token=True)
-        closes = kind in ("content_block_stop", "message_delta", "message_stop")
-        return Event(closes=closes, last=kind == "message_stop")
-
-    def text_event(self, like: Json, answer: Any, text: str) -> bytes:
-        event = like | {"index": answer, "delta": {"type": "text_delta", "text": text}}
-        return f"event: {_DELTA}\ndata: ".encode() + compact(event) + b"\n\n"
+        kind = event.get("type")
+        place = str(event.get("index"))
+        if kind == "content_block_start":
+            block = event.get("content_block")
+            pieces = _pieces(place, block)
+            thinks = _is(block, "thinking")
+            to_be_signed = thinks and get(block, "signature") is not None
+            return Event(
+                [piece for piece in pieces if piece.field != "input"],
+                wholes=[piece for piece in pieces if piece.field == "input"],
+                may_sign=(place,) if thinks else None,
+                signs=(place,) if to_be_signed else None,
+            )
+        if kind == "content_block_delta":
+            delta = event.get("delta")
+            signs = (place,) if get(delta, "signature") else None
+            return Event(_pieces(place, delta), token=True, signs=signs)
+        if kind == "content_block_stop":
+            return Event(closes=[(place,)])
+        if kind in ("message_delta", "message_stop"):
+            return Event(closes=[()], last=kind == "message_stop")
+        return Event()
 
 
 def _is(block: Any, kind: str) -> bool:
     return isinstance(block, dict) and block.get("type") == kind
 
 
-def _blocks(messages: list[Json]) -> list[Json]:
-    return [block for message in messages for block in objects(message.get("content"))]
+def _numbered(holder: Any, field: str) -> list[tuple[int, Any]]:
+    values = get(holder, field)
+    return list(enumerate(values)) if isinstance(values, list) else []
 
 
-def _count(block: Json) -> int:
+def _blocks(message: Any) -> list[tuple[int, Any]]:
+    return _numbered(message, "content")
+
+
+def _count(block: Any) -> int:
     """Count the search results that a block is or holds."""
     blocks = objects(block.get("content")) if _is(block, "tool_result") else [block]
     return sum(_is(each, "search_result") for each in blocks)
 
 
-def _result(block: Json, first: int) -> Turn:
+def _result(block: Json, path: Path, first: int) -> Turn:
     content = block.get("content")
-    if not (content and isinstance(content, list) and _count(block) == len(content)):
-        return turn_at("tool", block, "content")
-    bare = [{key: value for key, value in each.items() if key != _MARKER} for each in content]
-    text = json.dumps(bare, ensure_ascii=False, separators=(",", ":"))
-    return SearchResults("tool", block, "content", text, first_result=first)
+    if content and isinstance(content, list) and _count(block) == len(content):
+        return Turn("tool", (as_json(unmarked(content)),), paths=(path,), first_result=first)
+    return content_turn("tool", content, path)
+
+
+def _pieces(place: int | str, block: Any) -> list[Piece]:
+    if not isinstance(block, dict):
+        return []
+    fields = "text", "thinking", "partial_json", "input"
+    return [Piece((place,), block, name, name == "text") for name in fields if block.get(name)]
+
+
+def _unthinking(message: Json) -> Json:
+    if not isinstance(message.get("content"), list):
+        return message
+    blocks = [block for block in message["content"] if get(block, "type") not in _THOUGHTS]
+    return message | {"content": blocks}

@@ -4,36 +4,34 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from weaver.formats.calls import CALL_ID, Calls, failed, string
-from weaver.formats.chat import Chat, arguments_of, calls_in, name_of
-from weaver.formats.ndjson import LineStream
-from weaver.formats.turns import Turn, listed, turn_of
+from weaver.formats.chat import Chat, add_calls, arguments_of, message_pieces, overtaken, tool_of
+from weaver.formats.streams import LineStream
+from weaver.formats.transcript import Call, Json, Turn
+from weaver.formats.turns import CALL_ID, Calls, failed, listed, message_turn, string
 from weaver.formats.usage import Counts, figure
-from weaver.formats.wire import Event, Json, Text, compact
+from weaver.formats.wire import AddedCall, Event, Piece, objects
 
 
 class Ollama(Chat):
-    name, path, stream, salted = "ollama", "/api/chat", LineStream, False
+    name = "ollama"
+    path = "/api/chat"
+    stream = LineStream
+    salted = False
     prefix_fields = "model", "tools", "think"
     usage_marks = (b'"prompt_eval_',)
 
-    def _turns(self, body: Json) -> Iterator[Turn]:
-        calls, asked = Calls(), list[Json]()
-        for are_results, run in groupby(listed(body.get("messages")), _is_result):
-            messages = list(run)
-            names = _names(messages, asked, calls) if are_results else [""] * len(messages)
-            in_place = asked if are_results and names == list(map(name_of, asked)) else []
-            for n, (message, name) in enumerate(zip(messages, names, strict=True)):
-                string(message.get("content"))
-                turn = turn_of(message)
-                turn.arguments = calls.arguments(message.get("tool_call_id") if name else None) or (
-                    arguments_of(in_place[n]) if in_place else None
-                )
-                turn.tool, asked = "" if failed(message) else name, calls_in(message, calls)
-                yield turn
-
-    def is_structured(self, body: Json) -> bool:
-        return bool(body.get("format"))
+    def turns(self, body: Json) -> Iterator[Turn]:
+        calls = Calls()
+        asked: list[Json] = []
+        numbered = enumerate(listed(body.get("messages")))
+        for are_results, group in groupby(numbered, lambda pair: pair[1].get("role") == "tool"):
+            messages = dict(group)
+            turns = [_turn(index, message) for index, message in messages.items()]
+            if are_results:
+                turns = _answering(turns, list(messages.values()), asked, calls)
+            for message in messages.values():
+                asked = add_calls(message, calls)
+            yield from turns
 
     def chat_messages(self, body: Json) -> None:
         return None
@@ -41,46 +39,69 @@ class Ollama(Chat):
     def ask_for_usage(self, body: Json) -> Json:
         return {}
 
-    def _call(self, tool: str, result: str) -> tuple[Json, Json]:
+    def _round(self, added: AddedCall) -> tuple[Json, Json]:
+        tool = added.like.tool
         call = {"id": CALL_ID, "function": {"name": tool, "arguments": {}}}
         return (
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": CALL_ID, "tool_name": tool, "content": result},
+            {"role": "tool", "tool_call_id": CALL_ID, "tool_name": tool, "content": added.result},
         )
 
     @staticmethod
     def usage(usage: Any) -> Counts:
         return Counts(figure(usage, "prompt_eval_count"), figure(usage, "prompt_eval_cached_count"))
 
-    def texts(self, reply: Json) -> list[Text]:
-        if not isinstance(message := reply.get("message"), dict):
-            reply["message"] = message = {"role": "assistant"}  # to bring what was held
-        return [Text(0, message, "content", bool(reply.get("done")))]
-
-    def text_event(self, like: Json, answer: Any, text: str) -> bytes:
-        event = {name: value for name, value in like.items() if name != "logprobs"}
-        return compact(event | {"message": {"role": "assistant", "content": text}}) + b"\n"
+    def pieces(self, reply: Json) -> list[Piece]:
+        messages = objects([reply.get("message")])
+        return [piece for message in messages for piece in message_pieces(0, message)]
 
     def event(self, event: Json) -> Event:
-        [text] = self.texts(event)
-        says = any(value for name, value in text.holder.items() if name != "role")
-        return Event([text], says or text.last, last=text.last)
+        pieces = self.pieces(event)
+        done = bool(event.get("done"))
+        calls = any(message.get("tool_calls") for message in objects([event.get("message")]))
+        return Event(
+            [piece for piece in pieces if piece.field != "arguments"],
+            token=bool(pieces) or calls or done,
+            closes=[()] if done else overtaken(pieces),
+            last=done,
+            wholes=[piece for piece in pieces if piece.field == "arguments"],
+        )
 
 
-def _is_result(message: Json) -> bool:
-    return message.get("role") == "tool"
+def _turn(index: int, message: Json) -> Turn:
+    string(message.get("content"))
+    return message_turn(message, ("messages", index))
 
 
-def _names(results: list[Json], asked: list[Json], calls: Calls) -> list[str]:
-    """Name the tools of a run of results. `asked` has the calls of the message before them."""
-    called, has_ids = list(map(name_of, asked)), any(call.get("id") for call in asked)
-    told: list[str | None] = []
-    for each in results:
-        id_ = each.get("tool_call_id")
-        by_id = calls.answer(id_, each) if id_ and has_ids else None
-        told.append(string(each.get("tool_name")) or by_id)
-    # A result's place tells its tool only if none is missing or out of place, or all are alike.
-    in_place = len(results) == len(called) or (len(results) < len(called) and len({*called}) == 1)
-    if in_place and all(name in (None, own) for name, own in zip(told, called, strict=False)):
-        return called[: len(results)]
-    return [name or "" for name in told]
+def _answering(
+    turns: list[Turn], results: list[Json], asked: list[Json], calls: Calls
+) -> list[Turn]:
+    """Give a run of results their calls. `asked` has the calls of the message before them."""
+    called = [Call(tool_of(each), string(each.get("id")), arguments_of(each)) for each in asked]
+    has_ids = any(call.id for call in called)
+    told = [
+        _told(turn, each, calls if has_ids else None)
+        for turn, each in zip(turns, results, strict=True)
+    ]
+    # A result's place tells its call only if none is missing or out of place, or all are alike.
+    agree = all(
+        own is None or own.tool == call.tool for own, call in zip(told, called, strict=False)
+    )
+    if agree and len(results) == len(called):
+        told = [own if own and own.id else call for own, call in zip(told, called, strict=True)]
+    elif agree and len(results) < len(called) and len({call.tool for call in called}) == 1:
+        told = [own or Call(called[0].tool) for own in told]
+    return [
+        turn._replace(call=call if call and call.tool and not failed(result) else None)
+        for turn, result, call in zip(turns, results, told, strict=True)
+    ]
+
+
+def _told(turn: Turn, result: Json, calls: Calls | None) -> Call | None:
+    """Return the call that a result itself names, by its tool or by its id."""
+    tool = string(result.get("tool_name"))
+    id_ = result.get("tool_call_id")
+    if calls is None or not id_:
+        return Call(tool) if tool else None
+    call = calls.answered(turn, id_, result).call or Call("")
+    return call._replace(tool=tool or call.tool)

@@ -1,82 +1,82 @@
-"""OpenAI's Responses, as vLLM, llama.cpp and Ollama serve it too."""
+"""OpenAI's Responses, as vLLM, llama.cpp, Ollama and DeepSeek serve it too."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from weaver.errors import PassThroughError
-from weaver.formats.calls import CALL_ID, Calls, check_unused, string
-from weaver.formats.signatures import is_signed
-from weaver.formats.turns import Turn, listed, turn_at, turn_of
+from weaver.formats.transcript import Json, Path, Turn
+from weaver.formats.turns import (
+    CALL_ID,
+    Calls,
+    content_turn,
+    is_signed,
+    listed,
+    message_turn,
+    opaque,
+    string,
+)
 from weaver.formats.usage import Counts, figure, get
-from weaver.formats.wire import Event, Json, Text, WireFormat, compact, inserted, objects
+from weaver.formats.wire import AddedCall, Event, Piece, WireFormat, inserted, objects
 
 _TEXTS = "input_text", "output_text"
 _CALLS = "function_call", "custom_tool_call"
 _RESULTS = "function_call_output", "custom_tool_call_output"
-_DELTA = "response.output_text.delta"
 _WHOLE = "response.completed", "response.incomplete"
 _FAILED = "response.failed", "error"
-
-
-class Item(Turn):
-    """An item with no text that may be changed, such as a call or a thought."""
-
-    __slots__ = ()
-
-    def write(self, text: str) -> None:
-        if text:
-            raise ValueError("this item has no text")
-
-    def rest(self) -> list[Any]:
-        return [self.holder]
-
-    def rendered(self) -> list[Any]:
-        return self.rest() if _is_reference(self.holder) else super().rendered()
+_STREAMED = {
+    "response.output_text": "text",
+    "response.refusal": "refusal",
+    "response.reasoning_text": "text",
+    "response.reasoning_summary_text": "text",
+    "response.function_call_arguments": "arguments",
+    "response.custom_tool_call_input": "input",
+}
+"""How the types start of the events that bring a text, and the field in which it ends whole."""
 
 
 class Responses(WireFormat):
-    name, path, counter = "responses", "/responses", "sequence_number"
+    name = "responses"
+    path = "/responses"
     prefix_fields = "model", "tools", "reasoning", "text", "prompt", "chat_template_kwargs"
 
-    def _turns(self, body: Json) -> Iterator[Turn]:
+    def turns(self, body: Json) -> Iterator[Turn]:
         if string(body.get("instructions")):
-            yield turn_at("system", body, "instructions")
-        if isinstance(items := body.get("input"), str):
-            yield turn_at("user", body, "input")
-        elif items is not None or self.continues(body) is None:
+            yield content_turn("system", body["instructions"], ("instructions",))
+        items = body.get("input")
+        if isinstance(items, str):
+            yield content_turn("user", items, ("input",))
+        elif items is not None or not self.is_held(body):
             calls = Calls()
-            for item in listed(items):
-                if (turn := _turn(item, calls)).role != "assistant":
+            for index, item in enumerate(listed(items)):
+                turn = _turn(item, ("input", index), calls)
+                if turn.role != "assistant":
                     calls.begin()
                 yield turn
 
-    def is_structured(self, body: Json) -> bool:
-        """A reply that is made in the background is fetched on another route, and not mapped."""
-        form = get(body, "text.format.type")
-        unmapped = form not in (None, "text") or bool(body.get("background"))
-        return unmapped or super().is_structured(body)
+    def with_call(self, body: Json, added: AddedCall) -> Json:
+        real = added.like.item or {}
+        kind = real.get("type", "function_call")
+        call = {"type": kind, "call_id": CALL_ID, "name": added.like.tool}
+        call |= {"arguments": "{}"} if kind == "function_call" else {"input": ""}
+        if real.get("namespace"):
+            call["namespace"] = real["namespace"]
+        output = {"type": f"{kind}_output", "call_id": CALL_ID, "output": added.result}
+        items = inserted(body["input"], added, call, output)
+        if any(item.get("type") == "reasoning" and item.get("content") for item in items):
+            at = items.index(call)  # DeepSeek then wants such an item in each of the model's turns
+            items.insert(at + 2, _thought(2))
+            items.insert(at, _thought(1))
+        return body | {"input": items}
 
-    def prepend(
-        self, body: Json, intro: str, tool: str, result: str | list[Json], reply: str
-    ) -> None:
-        if not isinstance(result, str):
-            raise PassThroughError("shape")
-        items = body.get("input")
-        items = [{"role": "user", "content": items}] if isinstance(items, str) else listed(items)
-        check_unused(item.get("call_id") for item in items)
-        call = {"type": "function_call", "call_id": CALL_ID, "name": tool, "arguments": "{}"}
-        output = {"type": "function_call_output", "call_id": CALL_ID, "output": result}
-        body["input"] = inserted(items, intro, call, output, reply)
-
-    def continues(self, body: Json) -> str | None:
-        others = body.get("conversation") or body.get("prompt")
-        if others or any(map(_is_reference, objects(body.get("input")))):
-            return ""
-        previous = body.get("previous_response_id") or None
-        return previous if isinstance(previous, str | None) else ""
+    def is_held(self, body: Json) -> bool:
+        names = "previous_response_id", "conversation", "prompt"
+        return any(map(body.get, names)) or any(map(_is_reference, objects(body.get("input"))))
 
     def is_stored(self, body: Json) -> bool:
-        return body.get("store") is not False
+        return body.get("store") is not False or bool(body.get("background"))
+
+    def why_labels_stay(self, body: Json) -> str:
+        structured = get(body, "text.format.type") not in (None, "text")
+        return "structured" if structured else super().why_labels_stay(body)
 
     @staticmethod
     def usage(usage: Any) -> Counts:
@@ -84,52 +84,48 @@ class Responses(WireFormat):
         # Without that, `input_tokens` may be Anthropic's, which leaves out the cached ones.
         return Counts() if cached is None else Counts(figure(usage, "input_tokens"), cached)
 
-    def texts(self, reply: Json) -> list[Text]:
-        items = enumerate(objects(reply.get("output")))
-        found = [text for place, item in items for text in _in_item(place, item)]
+    def pieces(self, reply: Json) -> list[Piece]:
+        pieces = [piece for item in objects(reply.get("output")) for piece in _in_item(item)]
         # Some servers add the whole answer, which the SDK works out for itself.
-        return [*found, Text(None, reply, "output_text")] if "output_text" in reply else found
+        return pieces + _in(reply, "output_text")
 
     def event(self, event: Json) -> Event:
-        kind, place = event.get("type"), event.get("output_index")
-        answer = _answer(place, event.get("content_index"))
-        if kind == _DELTA:
-            return Event([Text(answer, event, "delta")], token=True)
+        kind = str(event.get("type"))
+        start, _, end = kind.rpartition(".")
+        item = str(event.get("output_index"))
+        part = str(event.get("content_index", event.get("summary_index")))
+        if start in _STREAMED and end == "delta":
+            piece = Piece((item, start, part), event, "delta", start == "response.output_text")
+            return Event([piece] if event.get("delta") else [], token=True)
+        if start in _STREAMED:
+            return Event(closes=[(item, start, part)], wholes=_in(event, _STREAMED[start]))
         if kind == "response.output_text.annotation.added":
-            return Event(notes=[(answer, each) for each in objects([event.get("annotation")])])
-        if kind == "response.output_text.done":
-            return Event(repeats=[Text(answer, event, "text")])
-        if kind == "response.content_part.done":
-            return Event(repeats=_in_part(answer, event.get("part")))
-        if kind == "response.output_item.done":
-            return Event(repeats=_in_item(place, event.get("item")))
+            channel = item, "response.output_text", part
+            return Event(notes=[(channel, each) for each in objects([event.get("annotation")])])
         if kind in (*_WHOLE, *_FAILED):
-            texts = [text for each in objects([event.get("response")]) for text in self.texts(each)]
+            replies = objects([event.get("response")])
+            wholes = [piece for reply in replies for piece in self.pieces(reply)]
             last = kind in _WHOLE
-            return Event(token=last, closes=True, last=last, failed=not last, repeats=texts)
-        return Event(token=isinstance(kind, str) and kind.endswith(".delta"))
-
-    def text_event(self, like: Json, answer: Any, text: str) -> bytes:
-        event: Json = like | {"delta": text} | ({"logprobs": []} if "logprobs" in like else {})
-        return f"event: {_DELTA}\ndata: ".encode() + compact(event) + b"\n\n"
+            return Event(token=last, closes=[()], last=last, failed=not last, wholes=wholes)
+        wholes = _in_part(event.get("part")) + _in_item(event.get("item"))
+        closes = [(item,)] if kind == "response.output_item.done" else []
+        return Event(token=end == "delta", closes=closes, wholes=wholes)
 
 
-def _turn(item: Json, calls: Calls) -> Turn:
+def _turn(item: Json, path: Path, calls: Calls) -> Turn:
     kind = string(item.get("type"))
     if kind in ("", "message") and not _is_reference(item):
-        return turn_of(item, _TEXTS)
+        said = {name: value for name, value in item.items() if name not in ("type", "status")}
+        return message_turn(said, path, _TEXTS)
     if kind in _RESULTS:
-        turn = turn_at("tool", item, "output", _TEXTS)
-        turn.tool, turn.signed = (
-            calls.answer(item.get("call_id"), item),
-            is_signed(item.get("output")),
-        )
-        turn.arguments = calls.arguments(item.get("call_id"))
-        return turn
+        turn = content_turn("tool", item.get("output"), (*path, "output"), _TEXTS)
+        turn = turn._replace(signed=is_signed(item))
+        return calls.answered(turn, item.get("call_id"), item)
     if kind in _CALLS:
-        calls.add(item.get("call_id"), item.get("name"), item.get("arguments", item.get("input")))
+        arguments = item.get("arguments", item.get("input"))
+        calls.add(item.get("call_id"), item.get("name"), arguments, item)
     role = string(item.get("role")) or ("tool" if kind.endswith("_output") else "assistant")
-    return Item(role, item, "", "", signed=is_signed(item))
+    return Turn(role, opaque(item), signed=is_signed(item))
 
 
 def _is_reference(item: Json) -> bool:
@@ -138,16 +134,24 @@ def _is_reference(item: Json) -> bool:
     return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
 
 
-def _answer(item: Any, part: Any) -> str:
-    return f"{item}/{part}"
+def _thought(number: int) -> Json:
+    content = [{"type": "reasoning_text", "text": " "}]
+    return {"type": "reasoning", "id": f"rs_{CALL_ID}{number}", "summary": [], "content": content}
 
 
-def _in_item(place: Any, item: Any) -> list[Text]:
-    parts = enumerate(objects(item.get("content")) if get(item, "type") == "message" else ())
-    return [text for n, part in parts for text in _in_part(_answer(place, n), part)]
+def _in(holder: Json, *fields: str) -> list[Piece]:
+    return [Piece((), holder, name) for name in fields if holder.get(name)]
 
 
-def _in_part(answer: str, part: Any) -> list[Text]:
-    if get(part, "type") != "output_text":
+def _in_item(item: Any) -> list[Piece]:
+    """What is signed of a thought is its `encrypted_content`, and not the summary beside that."""
+    if not isinstance(item, dict):
         return []
-    return [Text(answer, part, "text", notes=objects(part.get("annotations")))]
+    parts = objects(item.get("content")) + objects(item.get("summary"))
+    return [piece for part in parts for piece in _in_part(part)] + _in(item, "arguments", "input")
+
+
+def _in_part(part: Any) -> list[Piece]:
+    if get(part, "type") == "output_text" and part.get("text"):
+        return [Piece((), part, "text", True, objects(part.get("annotations")))]
+    return _in(part, "text", "refusal") if isinstance(part, dict) else []

@@ -1,120 +1,172 @@
-"""A request's prompt, as a row of texts that can be written back."""
+"""What every wire format needs to read its messages as turns."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import islice
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from weaver.errors import PassThroughError
-from weaver.formats.content import MARKER_KEYS, unmarked
-from weaver.formats.signatures import is_signed
+from weaver.formats.content import MARKER_KEYS
+from weaver.formats.transcript import Blob, Call, Json, Mark, Opaque, Part, Path, Turn
 
-MAX_TURNS = 2000
-INSTRUCTING = "system", "developer"
+CALL_ID = "weaver001"
+"""Of the call that weaver adds. Mistral takes only nine letters and digits."""
 
-_PART, _OTHER = "\0", "\ufffc"
-"""In a turn's text: what stands between two parts, and for a part that is not text."""
-_IDS = "id", "call_id", "tool_call_id", "tool_use_id"
+_NOT_RENDERED = frozenset(("id", "call_id", "tool_call_id", "tool_use_id", "role", *MARKER_KEYS))
+"""Most chat templates leave these out, and clients move a cache marker from turn to turn."""
+_BLOB = 2000
+"""A longer value with no space is an image or the like."""
+_BLOB_LENGTH = 4000, 800
+"""The characters and the tokens for which one counts."""
+_BILLING = "x-anthropic-billing-header"
+"""Starts a system block that changes with each request, and that engines leave out."""
 
-
-@dataclass(slots=True)
-class Turn:
-    role: str
-    """It is "tool" for a tool's result, and "assistant" for a call."""
-    holder: dict[str, Any]
-    field: str
-    text: str
-    tool: str = ""
-    """For a result: the tool that was called, if that is certain and the call did not fail."""
-    signed: bool = False
-    """Whether a part is signed or encrypted, so that the provider may check what precedes it."""
-    first_result: int | None = None
-    """If the text is a JSON array of `search_result` blocks: the first's index in the request."""
-    kinds: tuple[str, ...] = ("text",)
-    """The types of the parts that are text."""
-    arguments: Any = None
-    """For a result: those of its call, as they were sent."""
-
-    @property
-    def instructs(self) -> bool:
-        return self.role in INSTRUCTING
-
-    def write(self, text: str) -> None:
-        if content := self._parts():
-            for part, piece in zip(content, text.split(_PART), strict=True):
-                if _is_text(part, self.kinds):
-                    part["text"] = piece
-        elif text != self.text:
-            self.holder[self.field] = text
-        self.text = text
-
-    def rest(self) -> list[Any]:
-        """Return all but the text that puts tokens in the prompt: images, names and tool calls."""
-        parts = [part for part in self._parts() if not _is_text(part, self.kinds)]
-        fields = self.holder.items() if self.field in ("content", "output") else ()
-        # Clients move a marker from result to result, and `unmarked` does not look into pairs.
-        left_out = "role", self.field, *(MARKER_KEYS if self.role == "tool" else ())
-        return [*parts, *(pair for pair in fields if pair[0] not in left_out)]
-
-    def rendered(self) -> list[Any]:
-        """Return the rest without cache markers and ids, which most chat templates leave out."""
-        kept: list[Any] = []
-        for each in self.rest():
-            if not isinstance(each, tuple):
-                kept.append(_bare(each))
-            elif each[0] == "tool_calls" and isinstance(each[1], list):
-                kept.append((each[0], list(map(_bare, each[1]))))
-            elif each[0] not in (*_IDS, *MARKER_KEYS):
-                kept.append(each)
-        return kept
-
-    def _parts(self) -> list[Any]:
-        content = self.holder.get(self.field)
-        return content if isinstance(content, list) else []
+_SIGNED_TYPES = "redacted_thinking", "compaction", "reasoning.encrypted"
+_SIGNATURES = frozenset(
+    ("signature", "encrypted_content", "thought_signature", "thought_signatures", "thinking_blocks")
+)
+_SIGNATURE_HOLDERS = frozenset(
+    (
+        *("content", "output", "tool_calls", "reasoning_details"),
+        *("extra_content", "google", "provider_specific_fields"),
+    )
+)
+"""A call's arguments are not among these, so one that is named `signature` is no signature."""
 
 
-def limited(turns: Iterable[Turn]) -> list[Turn]:
-    if len(found := list(islice(turns, MAX_TURNS + 1))) > MAX_TURNS:
-        raise PassThroughError("too_many")
-    return found
+class ShapeError(Exception):
+    """A body is not in the form of its wire format."""
 
 
-def listed(value: Any) -> list[dict[str, Any]]:
+def listed(value: Any) -> list[Json]:
     """Return what must be a list of objects."""
     if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
-        raise PassThroughError("shape")
+        raise ShapeError
     return value
 
 
-def turn_of(message: dict[str, Any], kinds: tuple[str, ...] = ("text",)) -> Turn:
-    if not isinstance(role := message.get("role"), str):
-        raise PassThroughError("shape")
-    turn = turn_at(role, message, "content", kinds)
-    turn.signed = is_signed(message)
-    return turn
+def string(value: Any) -> str:
+    """Return an id or a name, which may be missing."""
+    if not isinstance(value, str | None):
+        raise ShapeError
+    return value or ""
 
 
-def turn_at(
-    role: str, holder: dict[str, Any], field: str, kinds: tuple[str, ...] = ("text",)
+def message_turn(message: Json, path: Path, kinds: tuple[str, ...] = ("text",)) -> Turn:
+    """`kinds` are the types of the parts that are text."""
+    role = message.get("role")
+    if not isinstance(role, str):
+        raise ShapeError
+    turn = content_turn(role, message.get("content"), (*path, "content"), kinds)
+    others = opaque({name: value for name, value in message.items() if name != "content"})
+    return turn._replace(before=turn.before + others, signed=is_signed(message))
+
+
+def content_turn(role: str, content: Any, path: Path, kinds: tuple[str, ...] = ("text",)) -> Turn:
+    """Read a string, or a list of parts."""
+    if not content:
+        return Turn(role, ())
+    if isinstance(content, str):
+        return Turn(role, (content,), paths=(path,))
+    if not isinstance(content, list):
+        raise ShapeError
+    return parts_turn(role, list(enumerate(content)), path, kinds)
+
+
+def parts_turn(
+    role: str, content: list[tuple[int, Any]], path: Path, kinds: tuple[str, ...] = ("text",)
 ) -> Turn:
-    content = holder.get(field) or ""
-    if isinstance(content, list):
-        texts = [part["text"] if _is_text(part, kinds) else _OTHER for part in content]
-    elif isinstance(content, str):
-        texts = [content]
-    else:
-        raise PassThroughError("shape")
-    if any(_PART in text for text in texts):
-        raise PassThroughError("shape")
-    return Turn(role, holder, field, _PART.join(texts), kinds=kinds)
+    """Read parts, each with its index in the list at `path`."""
+    parts: list[Part] = []
+    paths: list[Path] = []
+    for index, part in content:
+        if not _is_text(part, kinds):
+            parts += opaque(part)
+        elif not (role == "system" and part["text"].startswith(_BILLING)):
+            parts += (Mark.BREAK, part["text"]) if paths else (part["text"],)
+            paths.append((*path, index, "text"))
+    return Turn(role, tuple(parts), paths=tuple(paths))
+
+
+def opaque(value: Any) -> tuple[Opaque, ...]:
+    """Return what a chat template would render of a value that is not text."""
+    values = list(_values(value, top=True))
+    blobs = [Opaque(each) for each in values if isinstance(each, Blob)]
+    text = "\n".join(each for each in values if not isinstance(each, Blob))
+    return (Opaque(text), *blobs) if text else tuple(blobs)
+
+
+def _values(value: Any, top: bool) -> Iterator[str]:
+    """An id further in, as among a call's arguments, is rendered."""
+    if isinstance(value, dict):
+        for name, each in value.items():
+            if not (top and name in _NOT_RENDERED):
+                yield from _values(each, top=top and name == "tool_calls")
+    elif isinstance(value, list):
+        for each in value:
+            yield from _values(each, top)
+    elif isinstance(value, str) and len(value) > _BLOB and " " not in value:
+        digest = hashlib.blake2b(value.encode(errors="surrogatepass"), digest_size=8)
+        yield Blob(digest.hexdigest(), *_BLOB_LENGTH)
+    elif value is not None and value != "":
+        yield str(value)
 
 
 def _is_text(part: Any, kinds: tuple[str, ...]) -> bool:
     return isinstance(part, dict) and part.get("type") in kinds and type(part.get("text")) is str
 
 
-def _bare(part: Any) -> Any:
-    """An id further in, as among a call's arguments, is rendered."""
-    if not isinstance(part, dict):
-        return part
-    return unmarked({key: value for key, value in part.items() if key not in _IDS})
+def is_signed(value: Any) -> bool:
+    """Tell whether a message, an item or a part holds what a model signed or encrypted."""
+    if isinstance(value, list):
+        return any(map(is_signed, value))
+    if not isinstance(value, dict):
+        return False
+    return value.get("type") in _SIGNED_TYPES or any(
+        each if key in _SIGNATURES else key in _SIGNATURE_HOLDERS and is_signed(each)
+        for key, each in value.items()
+    )
+
+
+def failed(result: Json) -> bool:
+    return bool(result.get("is_error")) or result.get("status") == "failed"
+
+
+def _is_for_code(item: Json | None) -> bool:
+    caller = (item or {}).get("caller")
+    return bool(caller) and caller != {"type": "direct"}
+
+
+class Calls:
+    """Pairs the results in a conversation with their calls. It takes both in prompt order."""
+
+    def __init__(self) -> None:
+        self._calls: dict[str, Call] = {}
+        self._open = Counter[str]()  # calls that have no result yet
+        self._round = set[str]()
+
+    def begin(self) -> None:
+        """Start a round, whose calls replace any earlier ones with the same ids."""
+        self._round = set()
+
+    def add(self, id_: Any, tool: Any, arguments: Any, item: Json) -> None:
+        call = Call(string(tool), string(id_), arguments, item)
+        if not call.id:
+            return
+        if call.id in self._round:  # of calls that share an id, only what they agree on is certain
+            same = self._calls[call.id].tool == call.tool
+            call = call._replace(tool=call.tool if same else "", arguments=None)
+        else:
+            self._round.add(call.id)
+            self._open[call.id] = 0
+        self._open[call.id] += 1
+        self._calls[call.id] = call
+
+    def answered(self, turn: Turn, id_: Any, result: Json) -> Turn:
+        """A call has one result: a second is of a call that was trimmed."""
+        id_ = string(id_)
+        call = self._calls[id_] if self._open[id_] else None
+        if call:
+            self._open[id_] -= 1
+        for_code = _is_for_code(result) or _is_for_code(call and call.item)
+        certain = call is not None and call.tool and not failed(result)
+        return turn._replace(call=call if certain else None, for_code=for_code)

@@ -2,48 +2,66 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weaver.formats.content import unmarked
-from weaver.formats.sse import EventStream
-from weaver.formats.turns import INSTRUCTING, Turn, limited
-from weaver.formats.usage import Counts, get
-
-Json = dict[str, Any]
+from weaver.formats.streams import EventStream
+from weaver.formats.transcript import INSTRUCTING, Call, Json, Path, Turn
+from weaver.formats.usage import Counts
 
 _PREFIX = "model", "tools", "functions", "documents", "chat_template", "chat_template_kwargs"
-_STRUCTURED = (
-    *("response_format", "output_config", "output_format", "structured_outputs"),
-    *("json_schema", "grammar", "regex", "ebnf"),
+_UNMAPPED = (
+    *("response_format", "output_config", "output_format", "structured_outputs", "format"),
+    *("json_schema", "grammar", "regex", "ebnf", "logprobs", "top_logprobs", "audio"),
 )
+"""Fields that bind a reply to a schema, or that give it in a form in which no label is mapped."""
+_LIMITS = "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "num_predict"
+_FEW_TOKENS = 16
+"""A label takes up to six."""
+_CLIENT_TOOLS = None, "function", "custom", "namespace"
+_LARGEST_LABEL = 999_999
+
+Channel = tuple[Hashable, ...]
+"""Names one text of a reply, such as an answer, its reasoning or a call's arguments."""
 
 
-class Text(NamedTuple):
-    """Where a reply has a piece of an answer: at `holder[field]`, which may be missing."""
+class Piece(NamedTuple):
+    """Where a reply has a text, or an event has some of it: at `holder[field]`."""
 
-    answer: Any  # tells several answers in one reply apart
+    channel: Channel
     holder: Json
     field: str
-    last: bool = False
+    answers: bool = False  # it is said to the user, and comes back as history
     notes: Sequence[Json] = ()  # annotations, with offsets into a whole text
 
 
 class Event(NamedTuple):
     """What one event of a stream means."""
 
-    texts: Sequence[Text] = ()
+    pieces: Sequence[Piece] = ()
     token: bool = False  # it shows that the prompt has been computed
-    closes: bool = False  # text that was held back must be sent before it
+    closes: Sequence[Channel] = ()  # each ends the channels that start with it, after the pieces
     last: bool = False  # it shows that the answer is whole
     usage_only: bool = False  # it is there only because of `ask_for_usage`
     failed: bool = False  # it tells of an error, though it has no field of that name
-    repeats: Sequence[Text] = ()  # whole answers, which have come in pieces and now end
-    notes: Sequence[tuple[Any, Json]] = ()  # annotations, each with its answer
+    wholes: Sequence[Piece] = ()  # texts that come at once, or that came in pieces before
+    notes: Sequence[tuple[Channel, Json]] = ()  # annotations, each with its text
+    may_sign: Channel | None = None  # a text of which only the end tells whether it is signed
+    signs: Channel | None = None
+
+
+class AddedCall(NamedTuple):
+    """The round that weaver puts at the start of a conversation."""
+
+    ask: str
+    like: Call  # a real call of the same tool
+    result: str | list[Json]
+    told: str
 
 
 class WireFormat(ABC):
-    """The defaults suit the routes of an OpenAI-compatible server."""
+    """The defaults suit the routes of an OpenAI-compatible server. No method changes a body."""
 
     name: str
     """It is part of the keys in shared state, so it never changes."""
@@ -52,65 +70,63 @@ class WireFormat(ABC):
     stream: type[EventStream] = EventStream
     """Cuts a streamed reply into events."""
     opening_tokens = 3
-    """What a chat template puts before a message."""
+    """What a chat template puts before a message. With none, there are no messages to move."""
     prefix_fields: tuple[str, ...] = _PREFIX
     """The fields of a request that come before its turns in the prompt."""
     usage_marks: tuple[bytes, ...] = b'"usage"', b'"timings"'
     """An event with none of these holds no usage, and so need not be parsed for it."""
     salted = True
     """Whether a request may have a `cache_salt`."""
-    counter: str | None = None
-    """The field that numbers the events of a stream."""
 
     def setting(self, body: Json) -> Json:
         """Return those of the `prefix_fields` that a request has, less any cache markers."""
         return {name: unmarked(body[name]) for name in self.prefix_fields if body.get(name)}
 
-    def turns(self, body: Json) -> list[Turn]:
-        """Return a request's texts in prompt order, or raise `PassThroughError`."""
-        return limited(self._turns(body))
+    @abstractmethod
+    def turns(self, body: Json) -> Iterator[Turn]:
+        """Yield a request's turns in prompt order, or raise `ShapeError`."""
 
     @abstractmethod
-    def _turns(self, body: Json) -> Iterator[Turn]: ...
-
-    @abstractmethod
-    def prepend(
-        self, body: Json, intro: str, tool: str, result: str | list[Json], reply: str
-    ) -> None:
-        """Start the conversation with a user's `intro`, a call of `tool`, its result and a `reply`.
-
-        Call it after all turns are written. It raises `PassThroughError`, and changes nothing, if
-        the call's id is taken or the format has no such result.
-        """
+    def with_call(self, body: Json, added: AddedCall) -> Json:
+        """Return the body with that round after its opening instructions."""
 
     def result_count(self, body: Json) -> int:
         """Count the `search_result` blocks in a request."""
         return 0
 
-    def cited(self, value: Json) -> list[Json]:
-        """Find the citations with a `search_result_index` in a request, a reply or an event."""
-        return []
+    def citations(self, body: Json) -> dict[Path, int]:
+        """Find each `search_result_index` in a request's history, a reply or an event."""
+        return {}
 
-    def continues(self, body: Json) -> str | None:
-        """Return None if a request holds its whole history. Else the server holds some of it:
-        return the id of the reply that it follows, or "" if that does not tell what it holds.
-        """
-        return None
-
-    def is_stored(self, body: Json) -> bool:
-        """Tell whether the server may keep this exchange, for a later request to continue."""
+    def is_held(self, body: Json) -> bool:
+        """Tell whether the server holds some of the request's history."""
         return False
 
-    def is_structured(self, body: Json) -> bool:
-        """Tell whether the answer is data, in which a citation looks like any other number."""
-        forms = (body[name] for name in body if name in _STRUCTURED or name.startswith("guided_"))
-        choice = body.get("tool_choice")
-        if isinstance(choice, dict):  # one that only narrows the tools has a mode
-            choice = choice.get("mode") or get(choice, "allowed_tools.mode") or choice.get("type")
-        return choice not in (None, "auto", "none") or any(
-            form and form != {"type": "text"} and not (type(form) is dict and [*form] == ["effort"])
-            for form in forms
-        )
+    def is_stored(self, body: Json) -> bool:
+        """Tell whether the server may keep the reply, and give it out past weaver."""
+        return body.get("store") is True
+
+    def why_labels_stay(self, body: Json) -> str:
+        """Name what could refuse one of weaver's labels, or take it where it is not mapped."""
+        if self.is_stored(body):
+            return "stored"
+        if any(_is_unmapped(name, value) for name, value in body.items()):
+            return "structured"
+        options = body["options"] if isinstance(body.get("options"), dict) else body
+        limits = (options.get(name) for name in _LIMITS)
+        if any(isinstance(limit, int | float) and 0 <= limit < _FEW_TOKENS for limit in limits):
+            return "short"
+        tools = objects(body.get("tools")) + objects(body.get("functions"))
+        run_by_server = any(tool.get("type") not in _CLIENT_TOOLS for tool in tools)
+        if run_by_server or body.get("mcp_servers") or _may_refuse_label(tools):
+            return "tools"
+        return ""
+
+    def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
+        """Return a body whose signed reasoning need not fit what precedes it, and the values to
+        add to its headers. That is for a provider that has refused it for this cause.
+        """
+        return None
 
     def chat_messages(self, body: Json) -> list[Json] | None:
         """Return the messages as an engine's /tokenize takes them, if they are in that form."""
@@ -125,40 +141,81 @@ class WireFormat(ABC):
     def usage(usage: Any) -> Counts:
         """Read a reply or the usage in it. Another format's must give no wrong figure."""
 
-    def id_in(self, reply: Json) -> str | None:
-        """Find the reply's id in the whole of it, or in an event."""
-        found = get(reply, "response.id") or get(reply, "message.id") or reply.get("id")
-        return found if found and isinstance(found, str) else None
-
     @abstractmethod
-    def texts(self, reply: Json) -> list[Text]:
-        """Find the answers in a whole reply."""
+    def pieces(self, reply: Json) -> list[Piece]:
+        """Find the answers, the reasoning and the calls' arguments in a whole reply. What the
+        model has signed is left out.
+        """
 
     @abstractmethod
     def event(self, event: Json) -> Event: ...
 
-    @abstractmethod
-    def text_event(self, like: Json, answer: Any, text: str) -> bytes:
-        """Write an event that brings more of an answer. `like` is the latest that had some."""
+
+def _is_unmapped(name: str, value: Any) -> bool:
+    if name not in _UNMAPPED and not name.startswith("guided_"):
+        return False
+    only_effort = isinstance(value, dict) and list(value) == ["effort"]
+    return bool(value) and value != {"type": "text"} and not only_effort
+
+
+def _may_refuse_label(schema: Any) -> bool:
+    """Tell whether a tool's parameter could take a small number, and not one of six digits."""
+    if isinstance(schema, list):
+        return any(map(_may_refuse_label, schema))
+    if not isinstance(schema, dict):
+        return False
+    return any(_narrows(name, value) or _may_refuse_label(value) for name, value in schema.items())
+
+
+def _narrows(keyword: str, value: Any) -> bool:
+    if keyword in ("enum", "const"):
+        return any(map(str.isdecimal, json.dumps(value, ensure_ascii=False)))
+    if keyword in ("maximum", "exclusiveMaximum"):
+        return isinstance(value, int | float) and value <= _LARGEST_LABEL
+    if keyword == "maxLength":
+        return isinstance(value, int) and value < _FEW_TOKENS
+    if keyword == "format":
+        return value in ("int8", "uint8", "int16", "uint16")
+    if keyword == "allowed_callers":  # the model's code would get the label
+        return bool(value != ["direct"])
+    return keyword in ("pattern", "multipleOf", "syntax") and not isinstance(value, dict)
 
 
 def objects(value: Any) -> list[Json]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
-def inserted(messages: list[Json], intro: str, call: Json, result: Json, reply: str) -> list[Json]:
+def with_values(value: Any, changes: Mapping[Path, Any]) -> Any:
+    """Return JSON with other values at those paths. Only what holds a change is copied."""
+    if () in changes:
+        return changes[()]
+    by_step: dict[str | int, dict[Path, Any]] = {}
+    for (step, *rest), new in changes.items():
+        by_step.setdefault(step, {})[tuple(rest)] = new
+    copy = value.copy()
+    for step, inner in by_step.items():
+        copy[step] = with_values(value[step], inner)
+    return copy
+
+
+def inserted(messages: list[Json], added: AddedCall, *round_: Json) -> list[Json]:
     """Return the messages with a round of one call after their opening instructions."""
     others = (n for n, message in enumerate(messages) if message.get("role") not in INSTRUCTING)
     at = next(others, len(messages))
-    asked, said = {"role": "user", "content": intro}, {"role": "assistant", "content": reply}
-    return [*messages[:at], asked, call, result, said, *messages[at:]]
+    asked = {"role": "user", "content": added.ask}
+    told = {"role": "assistant", "content": added.told}
+    return [*messages[:at], asked, *round_, told, *messages[at:]]
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def compact(value: Json) -> bytes:
     """Text stays UTF-8. A lone surrogate, which that cannot hold, becomes an escape, and so does
     what httpx would take for the end of a line.
     """
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    text = as_json(value)
     for end in "\x85\u2028\u2029":
         text = text.replace(end, f"\\u{ord(end):04x}")
     return text.encode(errors="backslashreplace")

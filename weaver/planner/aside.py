@@ -18,7 +18,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Phase(NamedTuple):
-    aside: Literal["", "holdout", "off_file"] = ""
+    aside: Literal["", "holdout", "off_file", "off", "paused"] = ""
     """Why the prompt goes as it came, if it does."""
     measured: bool = False
     """Whether the request counts for its arm of the experiment."""

@@ -41,7 +41,11 @@ class Stats:
     cut_tokens: int = 0
     """Estimated: the tokens that the cuts took out, which the predicted totals leave out."""
     aside: int = 0
-    """Those that went as they came, because of `holdout` or `off_file`."""
+    """Those that went as they came, for a holdout, the off file, `X-Weaver: off` or a pause."""
+    fallbacks: int = 0
+    """Rewritten requests that the upstream refused, so that the client's own was sent."""
+    miscited: int = 0
+    """Answers that miscopied a label of weaver's, or cited by small numbers alone."""
     cancelled: int = 0
     """Requests whose record was taken back."""
     errors: int = 0

@@ -29,6 +29,7 @@ def create_app(
     strict_tenants: bool | None = None,
     route_header: str | None = None,
     references: bool | None = None,
+    relabel: bool | None = None,
     **settings: Any,
 ) -> "Starlette":
     """Return the proxy as an ASGI application. The arguments are the options of `weaver serve`,
@@ -45,7 +46,7 @@ def create_app(
     if settings.get("engine"):
         raise SettingsError("engine: the proxy takes that from its upstream")
     named = {name: given[name] or None for name in ProxySettings.model_fields if name in given}
-    named |= {"references": references, "strict_tenants": strict_tenants}
+    named |= {"references": references, "relabel": relabel, "strict_tenants": strict_tenants}
     own = load(ProxySettings, settings.get("config"), settings | named)
     Finders(own.preset, own.tag, own.tool)  # a mistake shows before the upstream is asked
     behind = Upstream(own.upstream, *own.route_header[:1])
@@ -57,5 +58,5 @@ def create_app(
     settings["baseline"] = own.baseline or "baseline" not in own.model_fields_set
     weaver = Weaver(**settings) if behind.header else _Routing(**settings)
     rewriter = Rewriter(runtime_of(weaver), own)
-    rewriter.tenants.check_engine()
+    rewriter.check_engine()
     return Proxy(weaver, behind, rewriter).application()

@@ -52,6 +52,18 @@ class Upstream:
         """Return its URL, unless a router stands between."""
         return replica if self.header else ranks.parts(replica)[0]
 
+    def relative(self, location: str, replica: str) -> str:
+        """Return a URL at the upstream as the path that leads to it through the proxy."""
+        url = self.urls[0] if self.header else replica
+        base = URL(url)
+        with contextlib.suppress(ValueError):
+            target = base.join(URL(location, encoded=True))
+            if target.origin() == base.origin() and location.startswith(("/", "http")):
+                path = target.raw_path_qs.removeprefix(base.raw_path.rstrip("/"))
+                has_version = not split_base(self._given[url])[1]
+                return "/v1" * has_version + "/" + path.lstrip("/")
+        return location
+
     async def check(self, url: str) -> int:
         async with self._session.get(
             f"{url}/health", timeout=CHECK, allow_redirects=False
@@ -72,7 +84,7 @@ class Upstream:
             yield
 
     def send(
-        self, scope: Scope, body: bytes, replica: str, readable: bool, rank: str
+        self, scope: Scope, theirs: Headers, body: bytes, replica: str, readable: bool, rank: str
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """A `readable` reply is not compressed. Any other comes as it was sent.
 
@@ -89,7 +101,7 @@ class Upstream:
         own |= {name.lower().encode() for name, _ in extra}
         headers = [
             (name.decode("latin-1"), value.decode(errors="replace"))
-            for name, value in passing(scope["headers"], own)
+            for name, value in passing(theirs, own)
         ]
         target = scope["raw_path"] + b"?" * bool(scope["query_string"]) + scope["query_string"]
         if target.startswith(b"/v1/"):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from weaver.core.request import BreakpointLimits, Request
-from weaver.replay.lane import Lane
 from weaver.replay.report import Bill, Terms
+from weaver.replay.tally import Tally
 from weaver.settings import Settings
 
 
@@ -15,7 +15,7 @@ def marked_throughout(request: Request) -> Request:
     return replace(request, limits=BreakpointLimits(free=0, given=places))
 
 
-def bill(settings: Settings, before: Lane, after: Lane, usual: Lane) -> Bill | None:
+def bill(settings: Settings, before: Tally, after: Tally, usual: Tally) -> Bill | None:
     if (rules := settings.rules) is None:
         return None
 

@@ -5,8 +5,8 @@ from itertools import cycle
 
 from weaver.core.request import Request
 from weaver.planner.planner import Planner
-from weaver.replay.lane import as_retrieved, charge, planner_for, serve
 from weaver.replay.report import Routing, share_saved
+from weaver.replay.tally import as_retrieved, charge, planner_for, serve
 from weaver.settings import Settings
 
 

@@ -4,17 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from weaver.core import spares
+from weaver.prompt import Layout as BuilderLayout
 from weaver.replay import shapes
-from weaver.replay.lane import Lane, as_retrieved, planner_for
-from weaver.replay.lengths import fitted
 from weaver.replay.recording import Recording
-from weaver.replay.rehearsal import Cost, Rehearsal
-from weaver.replay.report import Forecast, Step, share_saved
+from weaver.replay.rehearsal import Rehearsal, Tokens
+from weaver.replay.report import Forecast, Layout, Step, share_saved
+from weaver.replay.tally import Tally, as_retrieved, planner_for
 from weaver.replay.trace import TraceRequest
-from weaver.rewrite.finders.checks import MAX_CHUNKS
+from weaver.rewrite.finders.finder import MAX_DOCUMENTS
 from weaver.settings import Settings
 
 Options = dict[str, Any]
@@ -43,16 +43,18 @@ class Sample(list[TraceRequest]):
         for row in rows:
             tokens, chunks = tokens + row.request.prompt_tokens, chunks + len(row.chunks)
             fits = tokens <= SAMPLE_TOKENS and chunks <= SAMPLE_CHUNKS
-            if fits and len(self) < SAMPLE_REQUESTS and len(row.chunks) <= MAX_CHUNKS:
+            if fits and len(self) < SAMPLE_REQUESTS and len(row.chunks) <= MAX_DOCUMENTS:
                 self.append(row)
             yield row
 
 
 def recorded(recording: Recording, settings: Settings, advance: Advance) -> Forecast:
     """`settings` has the `keep` and `excerpt` that the user has asked for."""
-    lengths = fitted(recording.reports)
-    rehearsal, served = Rehearsal(recording.calls, settings, advance, lengths), recording.served
-    before, count = rehearsal.as_sent(), len(recording.calls)
+    fit = recording.fit if recording.is_fitted else None
+    rehearsal = Rehearsal(recording.sample, settings, advance, fit)
+    served = recording.served
+    before = rehearsal.as_sent()
+    count = len(recording.sample)
 
     def step(options: Options) -> Step:
         return _step(options, before, rehearsal.woven(**options), count)
@@ -70,18 +72,18 @@ def recorded(recording: Recording, settings: Settings, advance: Advance) -> Fore
     for name, (options, asked) in _lossy(settings, recording.sizes, has_text).items():
         steps[name] = step(exact | options)
         chosen = name if asked else chosen
-    return replace(_forecast(True, count, before, steps, chosen), fitted=bool(lengths))
+    return replace(_forecast(True, count, before, steps, chosen), fitted=recording.is_fitted)
 
 
 def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advance) -> Forecast:
     """The chunks are taken to come first. Items past `keep` are not sent today."""
     requests = [row.request for row in sample]
 
-    def cost(own: Settings, keep: int | None = None) -> Cost:
-        lane = Lane(planner_for(own))
-        lane.run(spares.wanted(request, keep) for request in requests)
+    def cost(own: Settings, keep: int | None = None) -> Tokens:
+        tally = Tally(planner_for(own))
+        tally.run(spares.wanted(request, keep) for request in requests)
         advance(len(requests))
-        return Cost(lane.computed.sum(), lane.prompt)
+        return Tokens(tally.computed.sum(), tally.prompt)
 
     plain = settings.but(keep=None, excerpt=1)
     before, count = cost(as_retrieved(plain), settings.keep), len(sample)
@@ -100,13 +102,27 @@ def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advan
 def _shape(
     rows: list[TraceRequest], shape: str, settings: Settings, turn_tokens: int, advance: Advance
 ) -> dict[str, Step]:
-    calls = [*shapes.calls(rows, shape, turn_tokens, settings.window_tokens)]
+    calls = [*shapes.requests(rows, shape, turn_tokens, settings.window_tokens)]
     rehearsal = Rehearsal(calls, settings, advance)
     before, moved = rehearsal.as_sent(), "layout_references" if shape == "agent" else "layout"
     # Only a chat has prompts in which no new question precedes the chunks.
     costs = {"order": rehearsal.woven() if shape == "chat" else before}
     costs[moved] = rehearsal.woven(**_EXACT[moved])
     return {name: _step(_EXACT[name], before, cost, len(calls)) for name, cost in costs.items()}
+
+
+def builder_layouts(
+    rows: list[TraceRequest], settings: Settings, turn_tokens: int, advance: Advance
+) -> dict[str, Layout]:
+    """Return what each of the prompt builder's layouts would cost, if there are conversations."""
+    layouts = {}
+    rows = rows[:SAMPLE_REQUESTS]
+    for name in get_args(BuilderLayout) if shapes.has_conversations(rows) else ():
+        requests = [*shapes.requests(rows, name, turn_tokens, settings.window_tokens)]
+        rehearsal = Rehearsal(requests, settings, advance)
+        totals = rehearsal.as_sent().computed, *rehearsal.woven()
+        layouts[name] = Layout(*(round(total / len(rows), 1) for total in totals))
+    return layouts
 
 
 def _lossy(
@@ -130,14 +146,14 @@ def _simplest(steps: dict[str, Step], first: str) -> str:
     return next(name for name in (first, *steps) if steps[name].saving > enough)
 
 
-def _step(options: Options, before: Cost, after: Cost, count: int) -> Step:
+def _step(options: Options, before: Tokens, after: Tokens, count: int) -> Step:
     growth = round(after.prompt / before.prompt, 3) if before.prompt else 1.0
     computed = round(after.computed / count, 1)
     return Step(options, share_saved(before.computed, after.computed), computed, growth)
 
 
 def _forecast(
-    recorded: bool, count: int, before: Cost, steps: dict[str, Step], chosen: str
+    recorded: bool, count: int, before: Tokens, steps: dict[str, Step], chosen: str
 ) -> Forecast:
     computed = round(before.computed / count, 1)
     return Forecast(recorded, count, computed, steps, chosen, steps[chosen].saving)

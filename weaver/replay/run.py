@@ -1,9 +1,10 @@
-"""One pass over a trace, with every policy and cache size side by side."""
+"""All of `weaver replay`: one pass over a trace, with every policy and cache size side by side."""
 
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 from weaver.core import spares
 from weaver.core.batch import plan_batch
@@ -11,20 +12,22 @@ from weaver.core.policies import POLICIES, PolicyName
 from weaver.core.request import Request
 from weaver.engines import flags
 from weaver.errors import WeaverError
-from weaver.replay import advice, bill, bounds, layouts
+from weaver.replay import bill, bounds, forecast, shapes, verdict
 from weaver.replay.fleet import Fleet
-from weaver.replay.lane import Histogram, Lane, as_retrieved, planner_for
 from weaver.replay.readers import Notes
+from weaver.replay.recording import Recording
 from weaver.replay.report import Assumed, Ceilings, Forecast, Report, Size, share_saved
+from weaver.replay.tally import Histogram, Tally, as_retrieved, planner_for
 from weaver.replay.timeline import Timeline
-from weaver.replay.trace import TraceRequest
+from weaver.replay.trace import Trace, TraceRequest
+from weaver.rewrite.outline import ENGINE
 from weaver.settings import Settings
 
 SAMPLE_REQUESTS, SAMPLE_CHUNKS = 20_000, 200_000
 """The start of the trace that is held in memory, for the figures that need all of it at once."""
 SWEEP = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 _STRETCH = 500
-"""Requests that one lane serves before the next does, which keeps its tree in the CPU's cache."""
+"""Requests that one tally serves before the next does, which keeps its tree in the CPU's cache."""
 _STRETCH_BYTES, _BYTES_A_CHUNK = 16 << 20, 150
 """Large requests end a stretch sooner."""
 
@@ -37,7 +40,7 @@ def replay(
     policies: Iterable[PolicyName] = POLICIES,
     batch: bool = False,
     sweep: bool = False,
-    turn_tokens: int = layouts.TURN_TOKENS,
+    turn_tokens: int = shapes.TURN_TOKENS,
     advance: Callable[[int], object] = lambda _: None,
     foresee: Callable[[int], Forecast | None] = lambda _: None,
 ) -> Report:
@@ -50,18 +53,18 @@ def replay(
             raise WeaverError("--batch is for an engine of your own, not a hosted API")
         sweep = False
         settings = settings.but(block_size=rules.step, replicas=())
-    usual = _lane("retrieval", settings.cache_tokens, settings)
+    usual = _tally("retrieval", settings.cache_tokens, settings)
     fleet = Fleet(settings) if len(settings.replicas) > 1 else None
     capacity, wanted = settings.cache_tokens, {"retrieval", chosen, "oracle", *policies}
-    lanes: dict[str, Lane] = {n: _lane(n, capacity, settings) for n in POLICIES if n in wanted}
-    if settings.bridge and "best" in lanes:
-        lanes["unbridged"] = _lane("best", capacity, settings.but(bridge=0))
+    tallies: dict[str, Tally] = {n: _tally(n, capacity, settings) for n in POLICIES if n in wanted}
+    if settings.bridge and "best" in tallies:
+        tallies["unbridged"] = _tally("best", capacity, settings.but(bridge=0))
     if settings.excerpt < 1:
-        lanes["uncut"] = _lane(chosen, capacity, settings.but(excerpt=1))
-    baseline = lanes["retrieval"]
+        tallies["uncut"] = _tally(chosen, capacity, settings.but(excerpt=1))
+    baseline = tallies["retrieval"]
     sizes = {max(round(capacity * factor), 1) for factor in SWEEP} - {capacity} if sweep else ()
-    others = {n: (_lane("retrieval", n, settings), _lane(chosen, n, settings)) for n in sizes}
-    flagged = {f: _lane(chosen, capacity, s) for f, s in flags.alternatives(settings).items()}
+    others = {n: (_tally("retrieval", n, settings), _tally(chosen, n, settings)) for n in sizes}
+    flagged = {f: _tally(chosen, capacity, s) for f, s in flags.alternatives(settings).items()}
 
     timeline, recurrence = Timeline(), bounds.Recurrence()
     sample: list[TraceRequest] = []
@@ -69,13 +72,13 @@ def replay(
     room, sample_cost = SAMPLE_CHUNKS, 0
     for stretch in _stretches(trace):
         requests = [row.request for row in stretch]
-        costs = {name: lane.run(requests) for name, lane in lanes.items()}
+        costs = {name: tally.run(requests) for name, tally in tallies.items()}
         if rules is not None and rules.markers:
             usual.run(map(bill.marked_throughout, requests))
         if fleet is not None:
             fleet.run(requests)
-        for lane in chain(*others.values(), flagged.values()):
-            lane.run(requests)
+        for tally in chain(*others.values(), flagged.values()):
+            tally.run(requests)
         timeline.add([row.time for row in stretch], costs)
         recurrence.add([spares.wanted(request, settings.keep) for request in requests])
         for row, cost in zip(stretch, costs["retrieval"], strict=True):
@@ -89,44 +92,46 @@ def replay(
         advance(len(stretch))
 
     if batch:
-        lanes["batch"] = _batch(everything, settings)
+        tallies["batch"] = _batch(everything, settings)
     if sweep:
-        others[capacity] = baseline, lanes[chosen]
+        others[capacity] = baseline, tallies[chosen]
     if timeline.backwards:
         notes.add("backwards", "The trace's times run backwards; it was replayed as it stands")
     elif timeline.shuffled:
         told = "The trace is not in order of time, and was replayed as it stands; sort it first"
         notes.add("shuffled", told)
     floor = bounds.spanning_tree([row.request for row in sample], settings.block_size)
-    forecast = foresee(timeline.requests)
-    guessed = rules is None and not (forecast and forecast.recorded)  # how a history is laid out
+    foreseen = foresee(timeline.requests)
+    layouts = {}
+    if rules is None and not (foreseen and foreseen.recorded):  # how a history is laid out
+        layouts = forecast.builder_layouts(sample, settings, turn_tokens, advance)
     report = Report(
         policy=chosen,
         settings=_assumed(settings, sample, turn_tokens),
         requests=timeline.requests,
         sampled_requests=len(sample),
-        policies={name: lane.outcome(baseline) for name, lane in lanes.items()},
+        policies={name: tally.outcome(baseline) for name, tally in tallies.items()},
         ceilings=Ceilings(
-            oracle=lanes["oracle"].saving(baseline),
+            oracle=tallies["oracle"].saving(baseline),
             spanning_tree=share_saved(sample_cost, floor),
             recurrence=share_saved(baseline.computed.sum(), recurrence.computed),
         ),
         sweep=[_size(size, *pair) for size, pair in sorted(others.items())],
-        layouts=layouts.compare(sample, settings, turn_tokens) if guessed else {},
+        layouts=layouts,
         warm_up=timeline.moments(),
         notes=list(notes),
         replicas=fleet.outcomes() if fleet else {},
-        flags={flag: lane.saving(lanes[chosen]) for flag, lane in flagged.items()},
-        bill=bill.bill(settings, baseline, lanes[chosen], usual),
-        forecast=forecast,
+        flags={flag: tally.saving(tallies[chosen]) for flag, tally in flagged.items()},
+        bill=bill.bill(settings, baseline, tallies[chosen], usual),
+        forecast=foreseen,
     )
     contexts = len({row.request.context for row in sample})
-    report.verdict, report.recommendation = advice.recommend(report, contexts)
+    report.verdict, report.recommendation = verdict.recommend(report, contexts)
     if report.verdict != "yes":  # the cause may be how the trace names its chunks
         requests = [row.request for row in sample]
-        if doubt := advice.ids_as_texts(requests):
+        if doubt := verdict.ids_as_texts(requests):
             report.recommendation.insert(0, f"Do not rely on these figures yet. {doubt}")
-        report.notes += filter(None, (doubt, advice.unstable_ids(requests)))
+        report.notes += filter(None, (doubt, verdict.unstable_ids(requests)))
     return report
 
 
@@ -160,23 +165,74 @@ def _assumed(settings: Settings, sample: list[TraceRequest], turn_tokens: int) -
     )
 
 
-def _lane(name: PolicyName, capacity: int, settings: Settings) -> Lane:
+def _tally(name: PolicyName, capacity: int, settings: Settings) -> Tally:
     settings = as_retrieved(settings) if name == "retrieval" else settings
-    return Lane(planner_for(settings, policy=name, cache_tokens=capacity))
+    return Tally(planner_for(settings, policy=name, cache_tokens=capacity))
 
 
-def _batch(requests: list[Request], settings: Settings) -> Lane:
-    lane, start = _lane("retrieval", settings.cache_tokens, settings), time.perf_counter()
+def _batch(requests: list[Request], settings: Settings) -> Tally:
+    tally, start = _tally("retrieval", settings.cache_tokens, settings), time.perf_counter()
     plan = list(plan_batch(requests, settings.pin))
     each = round(1e6 * (time.perf_counter() - start) / len(plan))
     for index, order in plan:
-        lane.serve(requests[index], order)
-    lane.microseconds = Histogram([each])
-    return lane
+        tally.serve(requests[index], order)
+    tally.microseconds = Histogram([each])
+    return tally
 
 
-def _size(capacity: int, before: Lane, lane: Lane) -> Size:
-    its = lane.outcome(before)
+def _size(capacity: int, before: Tally, tally: Tally) -> Size:
+    its = tally.outcome(before)
     return Size(
         capacity, its.saving, its.hit_rate, before.hit_rate(), its.prompt_growth, its.cost_saving
     )
+
+
+def assess(
+    trace: Trace, turn_tokens: int, advance: Callable[[int], object], **options: Any
+) -> Report:
+    """The `options` are those of `replay`."""
+    recording, sample, given = Recording(), forecast.Sample(), trace.settings
+    trace.outlined, trace.texts_for = recording.add, forecast.SAMPLE_REQUESTS
+    rows = iter(trace)
+    first = next(rows)  # which may tell how the engine and weaver were set up
+    carried = (*ENGINE, "policy", "pin", "whole") if given.rules is None else ()
+    own = _completed(given, recording.served, *carried)
+    own = own.but(policy="best") if own.policy == "retrieval" else own
+    settings = _completed(own, recording.told, *carried)
+
+    def foresee(requests: int) -> Forecast | None:
+        if settings.rules is not None:
+            return None
+        if recording.sizes and recording.requests > requests / 2:
+            asked = _completed(settings, recording.served, "keep", "excerpt")
+            return forecast.recorded(recording, asked, advance)
+        return forecast.assumed(sample, settings, turn_tokens, advance) if sample else None
+
+    report = replay(
+        sample.taken_from(chain([first], rows)),
+        settings,
+        notes=trace.notes,
+        turn_tokens=turn_tokens,
+        advance=advance,
+        foresee=foresee,
+        **options,
+    )
+    has_layouts = report.forecast.recorded if report.forecast else bool(recording.sizes)
+    known = recording if has_layouts else None
+    report.settings.cache_from = (
+        "given"
+        if "cache_tokens" in own.model_fields_set
+        else "engine"
+        if "cache_tokens" in settings.model_fields_set
+        else "default"
+    )
+    report.assumptions = [*verdict.assumptions(report, known)]
+    report.worth = verdict.worth(report, settings.input_price)
+    report.next_step, report.paste = verdict.next_step(report, own, known)
+    return report
+
+
+def _completed(settings: Settings, recorded: Settings, *names: str) -> Settings:
+    """What the user gives now beats what the trace recorded."""
+    missing = recorded.model_fields_set.intersection(names) - settings.model_fields_set
+    return settings.but(**{name: getattr(recorded, name) for name in missing})

@@ -1,19 +1,42 @@
-"""A trace that has no layouts, as the prompts of other kinds of application."""
+"""A trace that has no layouts, as the transcripts of several kinds of application."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from weaver.replay import standins
-from weaver.replay.standins import Call, Document, Fillers, Message
+from weaver.formats.transcript import (
+    Call,
+    Coding,
+    Document,
+    Hashed,
+    Mark,
+    Opaque,
+    Run,
+    Transcript,
+    Turn,
+)
+from weaver.replay.rehearsal import Sent
 from weaver.replay.trace import TraceRequest
-from weaver.rewrite.chunks import as_json
+from weaver.rewrite.memory import digest
 
+TURN_TOKENS = 250
+"""What a question and its answer add to the history."""
 SHAPES = {
     "question_first": "the question before the chunks",
     "chat": "a chat's history before the chunks",
     "agent": "the chunks in a tool's result",
 }
-_CALL_TOKENS, _FIELDS_TOKENS = 24, 24
-"""An agent's call, and the source and score beside each document of its result."""
+_CALL_TOKENS = 24
+_FIELDS_TOKENS = 24
+"""The source and the score beside each document of an agent's result."""
+
+Turns = tuple[Turn, ...]
+
+
+class _Exchange(NamedTuple):
+    prompts: list[Turns]
+    """The turns after the instructions, for each call to the model."""
+    kept: Turns
+    """What the application adds to its history, before the answer."""
 
 
 def has_conversations(rows: Sequence[TraceRequest]) -> bool:
@@ -21,55 +44,73 @@ def has_conversations(rows: Sequence[TraceRequest]) -> bool:
     return len(set(sessions)) < len(sessions)
 
 
-def calls(
+def requests(
     rows: Sequence[TraceRequest], shape: str, turn_tokens: int, window: int
-) -> Iterator[Call]:
+) -> Iterator[Sent]:
     """A conversation that outgrows the `window` starts afresh."""
-    fill, histories = Fillers(), dict[Hashable, tuple[list[Message], int]]()
+    histories: dict[Hashable, tuple[Turns, int]] = {}
     for number, row in enumerate(rows):
         request = row.request
         scope, prefix = request.context
         session = scope, row.session if shape != "question_first" else None
-        past, length = histories.get(session, ([], 0))
+        past, length = histories.get(session, ((), 0))
         if length + request.prompt_tokens > window:
-            past, length = [], 0
-        head = Message("system", fill(("head", prefix), request.head))
-        asked = Message("user", fill(("asked", number), request.tail))
-        documents = [
-            Document(fill(key, tokens))
-            for key, tokens in zip(request.keys, request.lengths, strict=True)
-        ]
-        prompts = _WRITERS[shape](asked, documents, fill)
-        for added in prompts:
-            yield Call([head, *past, *added], caller=str(scope), salted=True)
+            past, length = (), 0
+        head = Turn("system", (_text(f"head {prefix}", request.head),))
+        texts = list(map(_text, map(str, request.keys), request.lengths))
+        exchange = _WRITERS[shape](past, _text(f"asked {number}", request.tail), texts)
+        for turns in exchange.prompts:
+            yield Sent(Transcript(0, "", (head, *turns), digest(scope)), str(scope), salted=True)
         if session[1] is not None:
-            answer = Message("assistant", fill(("said", number), turn_tokens - request.tail))
-            kept = prompts[-1] if shape == "agent" else [asked]
-            length += turn_tokens + sum(request.lengths) * (shape == "agent")
-            histories[session] = [*past, *kept, answer], length
+            answer = Turn("assistant", (_text(f"said {number}", turn_tokens - request.tail),))
+            length += turn_tokens + sum(request.lengths) * any(turn.run for turn in exchange.kept)
+            histories[session] = (*past, *exchange.kept, answer), length
 
 
-Prompts = list[list[Message]]
-"""For each call to the model, the turns that follow the history."""
+def _text(name: str, tokens: int) -> str:
+    return Hashed(name, 4 * tokens, tokens) if tokens > 0 else ""
 
 
-def _question_first(asked: Message, documents: list[Document], fill: Fillers) -> Prompts:
-    return [[Message("user", f"{asked.text}\n\n{standins.tagged(documents, fill)}")]]
+def _run(texts: list[str], coding: Coding = Coding.PLAIN, fields: str = "") -> Run:
+    documents = tuple(Document(text, text, (Mark.TEXT, fields), (Mark.TEXT,)) for text in texts)
+    return Run(documents, (("",),) * (len(texts) - 1), coding=coding)
 
 
-def _chat(asked: Message, documents: list[Document], fill: Fillers) -> Prompts:
-    return [[Message("user", f"{standins.tagged(documents, fill)}\n\n{asked.text}")]]
+def _question_first(past: Turns, asked: str, texts: list[str]) -> _Exchange:
+    return _Exchange([(Turn("user", (asked,), _run(texts)),)], ())
 
 
-def _agent(asked: Message, documents: list[Document], fill: Fillers) -> Prompts:
-    call = Message("assistant", "", fill(("call", asked.text), _CALL_TOKENS))
-    scored = (each._replace(around=(call.other, 0, _FIELDS_TOKENS)) for each in documents)
-    result = Message("tool", as_json(standins.listed(scored, fill)), retrieves=True)
-    return [[asked], [asked, call, result]]
+def _chat(past: Turns, asked: str, texts: list[str]) -> _Exchange:
+    return _Exchange([(*past, Turn("user", (), _run(texts), (asked,)))], (Turn("user", (asked,)),))
 
 
-_WRITERS: dict[str, Callable[[Message, list[Document], Fillers], Prompts]] = {
+def _chunks_first(past: Turns, asked: str, texts: list[str]) -> _Exchange:
+    question = Turn("user", (asked,))
+    first, *rest = *past, question
+    return _Exchange([(Turn("user", (), _run(texts), first.before), *rest)], (question,))
+
+
+def _append_only(past: Turns, asked: str, texts: list[str]) -> _Exchange:
+    there = {each.text for turn in past if turn.run for each in turn.run.documents}
+    question = Turn("user", (), _run([text for text in texts if text not in there]), (asked,))
+    return _Exchange([(*past, question)], (question,))
+
+
+def _agent(past: Turns, asked: str, texts: list[str]) -> _Exchange:
+    question = Turn("user", (asked,))
+    call = Turn("assistant", (Opaque(_text(f"call {asked}", _CALL_TOKENS)),))
+    run = _run(texts, Coding.JSON, _text(f"scores {asked}", _FIELDS_TOKENS))
+    result = Turn("tool", (), run, call=Call("search"), retrieves=True)
+    turns = question, call, result
+    return _Exchange([(*past, question), (*past, *turns)], turns)
+
+
+_WRITERS: dict[str, Callable[[Turns, str, list[str]], _Exchange]] = {
     "question_first": _question_first,
     "chat": _chat,
     "agent": _agent,
+    "history_first": _chat,
+    "chunks_first": _chunks_first,
+    "append_only": _append_only,
 }
+"""The last three are the prompt builder's layouts."""

@@ -151,5 +151,5 @@ def _variations(report: Report) -> Iterator[Table]:
     yield _table("By cache size", "tokens", sizes, columns)
     columns = {"computed, retrieval": "{o.computed_before:,.0f}"}
     columns |= {f"computed, {policy}": "{o.computed:,.0f}", "prompt": "{o.prompt:,.0f}"}
-    title = f"Tokens a request, with {given.turn_tokens:,} of history a turn{_part(report)}"
+    title = f"Tokens a request, with {given.turn_tokens:,} of history a turn"
     yield _table(title, "layout", report.layouts, columns)

@@ -1,1 +1,1 @@
-"""From a request's body to a new body, and citations back. There is no HTTP here."""
+"""From a request's body to a new one, and the reply back. The transport is the caller's."""

@@ -3,6 +3,11 @@
 import re
 from collections import Counter
 
+from weaver.formats.transcript import Coding, Transcript
+from weaver.rewrite.finders import is_overlooked
+from weaver.rewrite.references import has_repeats
+from weaver.rewrite.templates import is_preceded
+from weaver.settings import ProxySettings
 from weaver.support.faults import logger
 from weaver.support.threads import ForkSafeLock
 
@@ -17,36 +22,77 @@ REASONS = {
     "ambiguous": "their chunks' boundaries can be read in several ways. Try --tag OUTER/NAME",
     "labels": "their chunks' ranks do not count up. For ids, leave @ATTRIBUTE out of --tag",
     "field": "their `weaver` field does not match the prompt",
-    "structured": "they ask for structured output, in which citations cannot be mapped back",
-    "cited": "a user's words, or an earlier answer, name a chunk by its label",
-    "signed": "their history has signed reasoning, which a change would invalidate",
     "held": "the server holds their history. Have the client send it, with store=false",
     "too_many": "they have more messages or chunks than the limit",
     "too_large": "they are larger than the limit",
 }
+"""Why a request passes through."""
+LABELS_STAY = {
+    "structured": "they ask for structured output, audio or logprobs, in which no label is mapped",
+    "stored": "the server may store their replies. Have the client send store=false",
+    "short": "their replies may have only a few tokens, too few for one of weaver's labels",
+    "tools": "a tool could refuse one of weaver's labels, or the server runs it",
+    "miscited": "their model has lately miscopied weaver's labels",
+    "cached": "a semantic cache may answer them with the reply to other documents",
+    "setting": "relabel is off",
+}
+"""Why labelled documents keep the client's labels and order."""
+_UNCUT = (
+    "weaver sends `search_result` blocks whole, and all of them: a citation holds their indexes."
+)
 _OFTEN = 20
 """A reason is logged when it has come so many times."""
 
 
 class Advice:
-    def __init__(self) -> None:
+    def __init__(self, settings: ProxySettings) -> None:
         self.options = Counter[str](dict.fromkeys(_OPTIONS, 0))
         """How many requests each option would have helped."""
-        self._reasons, self._found, self._guard = Counter[str](), False, ForkSafeLock()
+        self._settings = settings
+        self._reasons = Counter[str]()
+        self._found = False
+        self._warned = False
+        self._guard = ForkSafeLock()
 
-    def would_help(self, option: str, name: str = "") -> None:
-        with self._guard.lock:
-            self.options[option] = times = self.options[option] + 1
-        if times == 1:
-            value = f" {name}" if re.fullmatch(r"[\w.-]{1,64}", name) else ""
-            logger.warning("weaver could save more: %s. Use %s%s.", _OPTIONS[option], option, value)
-
-    def found_chunks(self) -> None:
-        """Then other requests, such as those for a chat's title, need have none."""
-        self._found = True
+    def consider(self, came: Transcript) -> None:
+        """Look for an option that would help a request."""
+        last = came.turns[-1] if came.turns else None
+        if last and last.call and is_overlooked(last):
+            self._would_help(TOOL, last.call.tool)
+        runs = dict(came.runs())
+        if not runs:
+            return
+        self._found = True  # so other requests, such as those for a chat's title, need have none
+        index, run = next(came.runs())
+        turn = came.turns[index]
+        if len(runs) == 1 and not run.shared and is_preceded(came.turns, index, run):
+            if self._settings.layout != "chunks_first":
+                self._would_help(LAYOUT)
+            if turn.call and not turn.retrieves:
+                self._would_help(TOOL, turn.call.tool)
+        if not self._settings.references and has_repeats(runs.values()):
+            self._would_help(REFERENCES)
+        cuts = self._settings.excerpt < 1 or self._settings.keep is not None
+        if cuts and run.coding is Coding.BLOCKS and not self._warned:
+            self._warned = True
+            logger.warning(_UNCUT)
 
     def left_alone(self, reason: str) -> None:
         with self._guard.lock:
-            self._reasons[reason] = times = self._reasons[reason] + 1
-        if times == _OFTEN and reason in REASONS and not (reason == "no_chunks" and self._found):
+            self._reasons[reason] += 1
+            times = self._reasons[reason]
+        if times != _OFTEN or (reason == "no_chunks" and self._found):
+            return
+        if reason in REASONS:
             logger.warning("weaver has left %d requests alone: %s.", _OFTEN, REASONS[reason])
+        elif reason in LABELS_STAY:
+            told = "weaver has left the labelled documents of %d requests in their order: %s."
+            logger.warning(told, _OFTEN, LABELS_STAY[reason])
+
+    def _would_help(self, option: str, name: str = "") -> None:
+        with self._guard.lock:
+            self.options[option] += 1
+            times = self.options[option]
+        if times == 1:
+            value = f" {name}" if re.fullmatch(r"[\w.-]{1,64}", name) else ""
+            logger.warning("weaver could save more: %s. Use %s%s.", _OPTIONS[option], option, value)

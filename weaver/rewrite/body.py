@@ -2,53 +2,56 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from weaver.errors import PassThroughError
-from weaver.formats.wire import Json, compact
+from weaver.formats.transcript import Json
+from weaver.formats.wire import compact
 from weaver.support.nesting import MAX_DEPTH, too_deep
 
-FIELD = "weaver"
-MAX_BYTES, MAX_VALUES = 12 << 20, 150_000
+MAX_BYTES = 12 << 20
+MAX_VALUES = 150_000
 """No other thread runs while JSON is read or written, so a body past either is not parsed. Values
 are counted by their commas and opening brackets, those in strings too.
 """
-_MAX_DIGITS, _MAX_FLOATS = 100, 20_000
+_MAX_DIGITS = 100
+_MAX_FLOATS = 20_000
 _IN_PIECES = 1 << 20
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
-class TooDeepError(Exception):
-    pass
+class Parsed(NamedTuple):
+    body: Json
+    """It is empty if it could not be read."""
+    reason: str = ""
+    """Why it cannot be rewritten, if it cannot."""
 
 
-def parse(raw: bytes) -> Json:
+def parse(raw: bytes) -> Parsed:
     if len(raw) > MAX_BYTES or (len(raw) > MAX_VALUES and _values(raw) > MAX_VALUES):
-        raise PassThroughError("too_large")
+        return Parsed({}, "too_large")
     floats: list[float] = []
 
     def number(text: str) -> float:
         if len(floats) == _MAX_FLOATS:  # each takes long to write
-            raise PassThroughError("too_large")
+            raise OverflowError
         floats.append(float(text))
         return floats[-1]
 
     hooks: dict[str, Any] = {"parse_float": number, "parse_constant": number, "parse_int": _integer}
     try:
         body = json.loads(raw.decode(), object_pairs_hook=_unique, **hooks)
+    except OverflowError:
+        return Parsed({}, "too_large")
     except RecursionError:
-        raise TooDeepError from None
+        return Parsed({}, "too_deep")
     except ValueError:
-        raise PassThroughError("not_json") from None
+        return Parsed({}, "not_json")
     if too_deep(body, MAX_DEPTH + 1):
-        raise TooDeepError
+        return Parsed({}, "too_deep")
     if not isinstance(body, dict):
-        raise PassThroughError("shape")
-    if not all(map(math.isfinite, floats)):  # JSON has no such numbers
-        error = PassThroughError("not_json")
-        error.body = without_field(body)
-        raise error
-    return body
+        return Parsed({}, "shape")
+    is_json = all(map(math.isfinite, floats))
+    return Parsed(body, "" if is_json else "not_json")
 
 
 def dumps(body: Json, size: int) -> bytes:
@@ -58,9 +61,14 @@ def dumps(body: Json, size: int) -> bytes:
     return b"".join(piece.encode(errors="backslashreplace") for piece in _ENCODER.iterencode(body))
 
 
-def without_field(body: Json) -> bytes | None:
-    """Return the body less the field that is only for weaver, if it has that."""
-    return compact({k: v for k, v in body.items() if k != FIELD}) if FIELD in body else None
+def with_fields(raw: bytes, fields: Json) -> bytes:
+    """Add fields at the end of an object, and keep its other bytes. It need not be parsed."""
+    start = raw.rstrip()
+    if not (fields and start.endswith(b"}") and raw.lstrip().startswith(b"{")):
+        return raw
+    start = start[:-1]
+    comma = b"" if start.rstrip().endswith(b"{") else b","
+    return start + comma + compact(fields)[1:]
 
 
 def _values(raw: bytes) -> int:
@@ -68,7 +76,8 @@ def _values(raw: bytes) -> int:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Json:
-    if len(fields := dict(pairs)) < len(pairs):
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         raise ValueError("a key stands twice")
     return fields
 

@@ -1,95 +1,105 @@
-"""Excerpts and spares in a conversation. What was cut once is cut alike in every later call."""
+"""The steps that say which runs may be cut to excerpts or lose their spares, and for what query."""
 
-from collections.abc import Sequence
-from itertools import chain, islice
+import json
+import re
+from typing import Any
 
 from weaver.core.cuts import Cuts
-from weaver.planner.excerpts import Trim
-from weaver.rewrite import queries
-from weaver.rewrite.chunks import TEXT_BLOCKS, Pointers
-from weaver.rewrite.conversation import Conversation, Message, Question
-from weaver.rewrite.memory import Memory, digest
-from weaver.rewrite.ordering import Cuttable
-from weaver.rewrite.templates import Templates
-from weaver.runtime import Runtime
-from weaver.support.faults import logger
+from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn, words_of
+from weaver.planner.excerpts import Excerpts, of_questions
+from weaver.rewrite.memory import Memory, Numbers, digest
+from weaver.rewrite.recall import questions
+from weaver.settings import Settings
 
-_UNCUT = (
-    "weaver sends `search_result` blocks whole, and all of them: a citation holds their indexes."
-)
+_QUERY_NAMES = {"query", "queries", "question", "questions", "q", "search_query"}
+_LONGEST_ARGUMENTS = 16_000
+"""Longer ones are no query."""
 
 
-class Cutting:
-    def __init__(self, runtime: Runtime, memory: Memory, templates: Templates) -> None:
-        self._excerpts, self._settings = runtime.planner.excerpts, runtime.settings
-        self._memory, self._templates, self._warned = memory, templates, False
-        self._on = self._excerpts is not None or self._settings.keep is not None
+def ask(prompt: Transcript, memory: Memory, settings: Settings) -> Transcript:
+    """Give each run that may be cut its query. Every other goes whole."""
+    runs = {index: run for index, run in prompt.runs() if run.choice.cuts is None}
+    if settings.excerpt == 1 and settings.keep is None:
+        return prompt.with_runs({index: run.choose(cuts={}) for index, run in runs.items()})
+    asked = list(questions(prompt.turns))
+    for index, run in runs.items():
+        turn = prompt.turns[index]
+        said = [_own_words(each) for each in asked[index] or [turn]]
+        query = of_arguments(turn.call.arguments) if turn.call else ""
+        run = run._replace(query=query or of_questions(said))
+        runs[index] = run if _may_cut(turn, run, said[-1], memory) else run.choose(cuts={})
+    return prompt.with_runs(runs)
 
-    def ask(self, talk: Conversation) -> None:
-        """Give each run its question, before any of them moves. One with none stays whole."""
-        for run in talk.runs if self._on else ():
-            if run.block and run.block.coding is TEXT_BLOCKS:
-                if not self._warned:
-                    self._warned = True
-                    logger.warning(_UNCUT)
-                continue
-            new = not run.remembered and (run.turn.instructs or not talk.is_answered(run))
-            text = queries.query(talk, run, self._templates) if new and self._excerpts else ""
-            run.question = Question(queries.asker(talk, run).name, text if new else None)
 
-    def recall(self, run: Message, cited: bool) -> None:
-        """Settle the cuts of a run, unless it is new and may be cut."""
-        if run.cuts is not None:
-            return
-        if run.question and run.remembered:
-            kept = self._memory.get(_name(run, run.question))
-            run.cuts = _unpacked(kept.numbers) if kept else {}
-        elif not run.question or run.question.query is None or cited:
-            run.cuts = {}
+def _may_cut(turn: Turn, run: Run, question: str, memory: Memory) -> bool:
+    if turn.role == "tool" and not turn.retrieves:  # it may be a file, which has no ranking
+        return False
+    if run.coding is Coding.BLOCKS:  # a citation holds the indexes of their parts
+        return False
+    if run.labelled and {each.label for each in run.documents} & set(re.findall(r"\d+", question)):
+        return False  # the user may be asking for one of them
+    name, numbers = _first_question(turn, run)
+    return not turn.instructs or memory.get(name) in (None, numbers)
 
-    def cuttable(self, run: Message, pointers: Pointers) -> Cuttable:
-        """Tell the planner what it may do to a run."""
-        if run.cuts is None and run.question:
-            texts = _texts(run, pointers) if self._excerpts else ()
-            return Cuttable(run.question.query, texts, Trim(ranks=run.question.ranks))
-        texts = _texts(run, pointers) if run.cuts else ()
-        return Cuttable(None, texts, Trim(given=run.cuts or {}, ranks=[0] * len(pointers)))
 
-    def in_place(self, run: Message, pointers: Pointers) -> Cuts:
-        """Cut a new run that another follows, as do the results of parallel calls. None of it
-        is cached, since it follows the question.
-        """
-        query, texts, trim = self.cuttable(run, pointers)
-        keep = trim.rank(self._settings.keep or len(pointers))
-        cuts: Cuts = dict.fromkeys(range(keep, len(pointers)), ())
-        if self._excerpts and query is not None:
-            whole = trim.rank(max(self._settings.whole, self._settings.pin))
-            ranks = [rank for rank, text in enumerate(texts[:keep]) if rank >= whole and text]
-            cuts = {**cuts, **self._excerpts.cut(query, texts[:keep], ranks)}
+def first_questions(prompt: Transcript, memory: Memory) -> dict[bytes, Numbers]:
+    """Return the question with which each run in instructions has now come, if that is its first.
+
+    With another question they go whole, since they are then likely to come yet again.
+    """
+    cut = ((prompt.turns[index], run) for index, run in prompt.runs() if run.choice.cuts)
+    notes = dict(_first_question(turn, run) for turn, run in cut if turn.instructs)
+    return {name: numbers for name, numbers in notes.items() if memory.get(name) is None}
+
+
+def _first_question(turn: Turn, run: Run) -> tuple[bytes, Numbers]:
+    return digest("instructions", turn.name), (int.from_bytes(run.name[:6]),)
+
+
+def cut_in_place(run: Run, excerpts: Excerpts | None, settings: Settings) -> Cuts:
+    """Cut a new run that the planner does not order. None of it is cached, since it follows words
+    that are new.
+    """
+    groups = run.groups()
+    keep = settings.keep or len(run.documents)
+    wanted = [rank for group in groups if group[0] < keep for rank in group]
+    cuts: Cuts = dict.fromkeys(range(len(wanted), len(run.documents)), ())
+    if excerpts is None:
         return cuts
-
-    def remember(self, run: Message) -> None:
-        if run.cuts and run.question:
-            self._memory.keep(_name(run, run.question), _packed(run.cuts))
-
-
-def _texts(run: Message, pointers: Pointers) -> list[str]:
-    """A pointer is not cut, nor is a text that spans the parts of a message."""
-    assert run.block is not None
-    pairs = zip(run.block.documents(run.turn.text), pointers, strict=True)
-    return ["" if pointer or "\0" in text or "\ufffc" in text else text for text, pointer in pairs]
+    texts = cuttable_texts(run)[: len(wanted)]
+    whole = max(settings.whole, settings.pin)
+    ranks = [rank for rank, text in enumerate(texts) if rank >= whole and text]
+    return {**cuts, **excerpts.cut(run.query, texts, ranks)}
 
 
-def _name(run: Message, question: Question) -> bytes:
-    """Chunks that come again with another question go whole: they are likely to come yet again."""
-    return digest("cuts", run.name, question.name)
+def cuttable_texts(run: Run) -> list[str]:
+    """Return "" for a pointer, for documents that stay together, and where there is no text."""
+    texts = []
+    for group in run.groups():
+        document = run.documents[group[0]]
+        is_whole = len(group) == 1 and document.short is None
+        has_text = not isinstance(document.text, Hashed)
+        texts += [document.text if is_whole and has_text else ""] * len(group)
+    return texts
 
 
-def _packed(cuts: Cuts) -> list[int]:
-    return [n for rank, spans in cuts.items() for n in (rank, len(spans), *chain(*spans))]
+def of_arguments(arguments: Any) -> str:
+    """Return the query in a call's arguments."""
+    if isinstance(arguments, str):
+        if len(arguments) > _LONGEST_ARGUMENTS:
+            return ""
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):  # a custom tool takes plain text
+            return str(arguments)
+    if not isinstance(arguments, dict):
+        return ""
+    values = [arguments[name] for name in arguments if name in _QUERY_NAMES] or arguments.values()
+    flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return " ".join(each for each in flat if isinstance(each, str)).strip()
 
 
-def _unpacked(packed: Sequence[int]) -> Cuts:
-    numbers = iter(packed)
-    pairs = zip(numbers, numbers, strict=True)
-    return {rank: tuple(islice(pairs, count)) for rank, count in pairs}
+def _own_words(turn: Turn) -> str:
+    before = () if turn.run and turn.run.after_template else turn.before
+    after = () if turn.run and turn.run.before_template else turn.after
+    return " ".join(words_of((*before, *after)))

@@ -1,98 +1,194 @@
-"""Decides whether ranked chunks may be renumbered.
+"""Weaver's own labels: six digits that stay with a document, and the way back to the client's.
 
-Every label must name the same document to the model and to the client. An answer's labels are
-mapped both ways. A user's words are never changed, so if they name a label, none is changed.
+A rank changes with each request, and so spoils the prefix. A label of weaver's occurs nowhere else
+in the request, so wherever a reply has one, it is a citation.
 """
 
-from collections.abc import Iterator
+import re
+from bisect import bisect_right
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, count
+from typing import NamedTuple
 
-from weaver.rewrite.chunks import renumbered
-from weaver.rewrite.citations import mapped, mentions
-from weaver.rewrite.conversation import Conversation
-from weaver.rewrite.templates import Templates
+from weaver.formats.transcript import Document, Opaque, Run, Transcript, Turn, words_of
+from weaver.rewrite.memory import number
+from weaver.rewrite.text import shown
 
-MAX_SCANNED = 1_000_000
-"""Characters of a conversation, apart from its chunks, that are searched for citations."""
+LOOKBEHIND = 6
+"""The characters before a label that show whether it starts a run of digits."""
 
-
-def is_too_long(talk: Conversation) -> bool:
-    scanned = (each for each in talk.messages if each.turn.role in ("user", "assistant"))
-    spans = ((each.turn.text, *(each.block.span if each.block else (0, 0))) for each in scanned)
-    return sum(len(text) - end + start for text, start, end in spans) > MAX_SCANNED
-
-
-def is_asked_about(talk: Conversation, templates: Templates) -> bool:
-    """Tell whether a user's words may name a label. A template's samples do not count."""
-    ranked = [(m.block, m.block.labels(m.turn.text)) for m in talk.messages if m.block and m.ranked]
-    labels = {label for _, some in ranked for label in some}
-    forms = [*dict.fromkeys(form for block, _ in ranked for form in block.forms)]
-    parts = (part for text in _users_words(talk, templates) for part in text.split("\0"))
-    return any(mentions(part, labels, forms) for part in parts if part)
+_START = r"(?:(?<!\d)|(?<=\\u[0-9a-fA-F]{4}))"
+"""In JSON, the digits of an escape are one character, and no part of the run."""
+_DASH = r"[-\u2010-\u2014~\uff0d\uff5e]"
+_LABEL = re.compile(rf"(?=\d{{6}}){_START}(\d{{6}})(?!\d)")
+_RANGE = re.compile(rf" ?{_DASH} ?(\d{{6}})(?!\d)")
+_UNFINISHED = re.compile(rf"{_START}(?:(\d{{1,5}})|(\d{{6}}) ?(?:{_DASH} ?\d{{0,6}})?)\Z")
+_LONGEST_UNFINISHED = 15
+_NEAR_LABEL = re.compile(r"(?<![\d.,])\d{5,7}(?!\d)")
+_BRACKETED = re.compile(r"(?<![\w\]])\[(\d{1,3})\]")
 
 
-def _users_words(talk: Conversation, templates: Templates) -> Iterator[str]:
-    """An application may put them into its instructions too, after the chunks."""
-    run = None
-    for message in talk.messages:
-        text, instructs = message.turn.text, message.turn.instructs
-        if message.unclear or not (instructs or message.turn.role == "user"):
-            continue
-        if message.block:
-            before, text, is_template, _ = templates.sides(talk, run := message)
-            yield "" if is_template or instructs else before
-        if run is None:
-            yield "" if instructs else text
-        else:
-            yield templates.not_constant(talk, run, text, instructs)
+def new_label(text: str, title: str, taken: Container[str]) -> str:
+    """The same document gets the same label in every request, unless that is `taken`."""
+    labels = (str(100_000 + number(title, n, text=text) % 900_000) for n in count())
+    return next(label for label in labels if label not in taken)
 
 
-def is_split(talk: Conversation) -> bool:
-    """Tell whether later chunks reuse only some of the labels that an earlier order exchanged.
-    An answer could then cite an earlier chunk for which the client has no label left.
-    """
-    exchanged: set[tuple[str, str]] = set()
-    for run in talk.runs:
-        if (block := run.block) and block.ranked:
-            own = {*(old := block.labels(run.turn.text))}
-            if not block.cites_latest and any((a in own) != (b in own) for a, b in exchanged):
+def numbers_in(texts: Iterable[str]) -> set[str]:
+    """Return what could be taken for a label, in whatever script it is written."""
+    return set(map(_ascii, _LABEL.findall("\n".join(texts))))
+
+
+def key_line(labels: Mapping[str, str]) -> str:
+    """Take the client's label for each of weaver's, in the client's order."""
+    by_rank: dict[str, list[str]] = {}
+    for own, theirs in labels.items():
+        by_rank.setdefault(theirs, []).append(own)
+    first = next(iter(by_rank))
+    start = "" if first == "1" else f", from {first}"
+    return f"(Original order{start}: {', '.join(map('/'.join, by_rank.values()))})"
+
+
+def relabel(prompt: Transcript) -> Transcript:
+    """Give weaver's labels, and their key, to the runs for which that was chosen."""
+    chosen = {index: run for index, run in prompt.runs() if run.choice.relabelled}
+    if not chosen:
+        return prompt
+    taken = numbers_in([prompt.tools, *(text for turn in prompt.turns for text in _texts(turn))])
+    runs = {}
+    for index, run in chosen.items():
+        documents = []
+        for document in run.documents:
+            label = new_label(document.text, document.title, taken)
+            taken.add(label)
+            documents.append(document._replace(own_label=label))
+        key = key_line({each.own_label: each.label for each in documents})
+        ends_line = "".join(words_of(prompt.turns[index].after))[:1] in ("", "\n")
+        key = f"\n{key}" if ends_line else f"\n{key}\n"
+        runs[index] = run._replace(documents=tuple(documents), key=key)
+    return prompt.with_runs(runs)
+
+
+def _texts(turn: Turn) -> Iterator[str]:
+    """What a model has signed is never mapped, and so has weaver's labels by right."""
+    for part in (*turn.before, *turn.after):
+        if isinstance(part, str):
+            yield part
+        elif isinstance(part, Opaque) and not turn.signed:
+            yield part.text
+    if turn.run:
+        yield turn.run.opening + turn.run.closing
+        for document in turn.run.documents:
+            yield document.text
+            yield from words_of(document.markup)
+
+
+class Edit(NamedTuple):
+    """A label in a reply, or a range of them, and what the client gets in its place."""
+
+    start: int
+    end: int
+    theirs: str
+    own: str  # empty for a range
+
+
+class Labels:
+    """Maps a reply's labels. It takes the client's for each of weaver's, in the order shown."""
+
+    def __init__(self, theirs: Mapping[str, str]) -> None:
+        self.theirs = theirs
+        self._shown = list(theirs)
+        self._places = {label: place for place, label in enumerate(theirs)}
+        self._starts = {label[:length] for label in theirs for length in range(1, 7)}
+
+    @classmethod
+    def of(cls, prompt: Transcript) -> "Labels":
+        documents = (each for _, run in prompt.runs() for each in _relabelled(run))
+        return cls({each.own_label: each.label for each in documents})
+
+    def __bool__(self) -> bool:
+        return bool(self.theirs)
+
+    def mapped(self, text: str) -> str:
+        return edited(text, self.edits(text))
+
+    def edits(self, text: str, start: int = 0) -> list[Edit]:
+        edits: list[Edit] = []
+        for found in _LABEL.finditer(text, start):
+            label = _ascii(found[1])
+            if label not in self.theirs or (edits and found.start() < edits[-1].end):
+                continue
+            upto = _RANGE.match(text, found.end())
+            if upto and _ascii(upto[1]) in self.theirs:
+                theirs = (self.theirs[each] for each in self._between(label, _ascii(upto[1])))
+                edits.append(Edit(found.start(), upto.end(), ", ".join(dict.fromkeys(theirs)), ""))
+            else:
+                edits.append(Edit(*found.span(), self.theirs[label], label))
+        return edits
+
+    def cited(self, text: str) -> list[str]:
+        """Return the client's labels that a text cites, by first mention."""
+        labels = (each for edit in self.edits(text) for each in edit.theirs.split(", "))
+        return list(dict.fromkeys(labels))
+
+    def settled(self, text: str, start: int) -> int:
+        """Return the offset up to which no text that follows could change the edits."""
+        at = max(start, len(text) - _LONGEST_UNFINISHED)
+        while found := _UNFINISHED.search(text, at):
+            if _ascii(found[1] or found[2]) in self._starts:
+                return found.start()
+            at = found.start() + 1
+        return len(text)
+
+    def is_miscited(self, text: str, known: Container[str]) -> bool:
+        """Tell whether an answer miscopies a label, or has small numbers in the place of all.
+
+        `known` holds the numbers that the prompt has too.
+        """
+        near = {_ascii(each) for each in _NEAR_LABEL.findall(text)} - self.theirs.keys()
+        if near:
+            slips = {slip for label in self.theirs for slip in _slips(label)}
+            if any(not slips.isdisjoint(_slips(each)) for each in near if each not in known):
                 return True
-            exchanged = {pair for pair in exchanged if pair[0] not in own}
-            exchanged.update(renumbered(old, run.order).items() if run.order else ())
-    return False
+        small = not set(_BRACKETED.findall(text)).isdisjoint(self.theirs.values())
+        return small and not self.edits(text)
+
+    def _between(self, first: str, last: str) -> list[str]:
+        low, high = sorted((self._places[first], self._places[last]))
+        labels = self._shown[low : high + 1]
+        return labels if labels[0] == first else labels[::-1]
 
 
-def is_in_doubt(talk: Conversation) -> bool:
-    """Tell whether a label in an answer could mean two documents.
-
-    A question with chunks of its own starts the count again, but not that of the instructions.
-    """
-    standing, live = set[str](), set[str]()
-    last = talk.runs[-1]
-    beyond = False  # the last run
-    for message in talk.messages:
-        asks = message.turn.role == "user"
-        if message.unclear and live and (beyond or standing or not asks):
-            return True
-        if asks and (message.unclear or message.ranked):
-            live = set(standing)
-        if message.block and message.ranked:
-            if not live.isdisjoint(own := message.block.labels(message.turn.text)):
-                return True
-            live.update(own)
-            standing.update(own if message.turn.instructs else ())
-        beyond |= message is last
-    return False
+def edited(text: str, edits: Sequence[Edit]) -> str:
+    parts: list[str] = []
+    done = 0
+    for edit in edits:
+        parts += text[done : edit.start], edit.theirs
+        done = edit.end
+    return "".join([*parts, text[done:]])
 
 
-def is_cited_before(talk: Conversation) -> bool:
-    """Tell whether an answer ahead of all ranked chunks has their labels. To map those would
-    change the prefix that the chunks follow.
-    """
-    answers: list[str] = []
-    for message in talk.messages:
-        if (block := message.block) and block.ranked:
-            blank = dict.fromkeys(block.labels(message.turn.text), "")
-            return any(mapped(text, blank, (), block.forms) != text for text in answers)
-        if message.turn.role == "assistant":
-            answers += message.turn.text.split("\0")
-    return False
+def shifted(offsets: Iterable[int], edits: Sequence[Edit]) -> list[int]:
+    """Return where offsets lie after the edits. One inside an edit goes to its end."""
+    starts = [edit.start for edit in edits]
+    growth = [0, *accumulate(len(edit.theirs) - (edit.end - edit.start) for edit in edits)]
+    moved = []
+    for offset in offsets:
+        begun = bisect_right(starts, offset - 1)
+        end = edits[begun - 1].end if begun else 0
+        moved.append(max(offset, end) + growth[begun])
+    return moved
+
+
+def _relabelled(run: Run) -> Iterator[Document]:
+    documents = (run.documents[rank] for rank in shown(run))
+    return (each for each in documents if each.own_label)
+
+
+def _slips(digits: str) -> set[str]:
+    """Two numbers have one of these in common if they differ by a digit, or by two that swapped."""
+    return {digits, *(digits[:at] + digits[at + 1 :] for at in range(len(digits)))}
+
+
+def _ascii(digits: str) -> str:
+    return digits if digits.isascii() else "".join(str(int(digit)) for digit in digits)

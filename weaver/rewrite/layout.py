@@ -1,139 +1,268 @@
-"""Chooses, once for each conversation, whether its first documents move ahead of it."""
+"""The steps of `chunks_first`. Documents that move keep their role, and so gain no authority."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
-from weaver.formats.content import unmarked
-from weaver.formats.wire import Json
-from weaver.inputs.tokens import estimate
-from weaver.rewrite import moves
-from weaver.rewrite.conversation import Conversation, Message
-from weaver.rewrite.finders import Finders
-from weaver.rewrite.finders.checks import has_words
-from weaver.rewrite.gains import Gains
-from weaver.rewrite.memory import Memory, Recent, digest
-from weaver.rewrite.moves import Front
-from weaver.rewrite.templates import Templates
+from weaver.formats.transcript import (
+    Choice,
+    Coding,
+    Document,
+    Layout,
+    Opaque,
+    Part,
+    Run,
+    Transcript,
+    Turn,
+    words_of,
+)
+from weaver.formats.turns import CALL_ID
+from weaver.inputs.items import Chunk
+from weaver.rewrite.memory import Memory, digest
+from weaver.rewrite.recall import recalled
+from weaver.rewrite.references import Pointers, has_moved
+from weaver.rewrite.templates import any_words, asks_first
+from weaver.rewrite.text import joined, tokens, turn_parts
 
-_STAY, _CHUNKS, _TEMPLATE_TOO = range(3)
+ASK = "Look up the documents for my question."
+TOLD = "Found them."
+"""Chat templates want a user's message before a call, and an answer after its result."""
+POINTER = "(See above.)"
 _OUTGROWN = 1.5
 """A chat's history goes first again once it is so many times the gain. At 1 they are equal, but
 the change itself costs a turn with neither cached."""
-_ASKS, _LONGEST_ASK = 256, 16_000
-"""So many templates are kept, of up to so many characters."""
+_MESSAGE_TOKENS = 5
+_LABEL_TOKENS = 12
+"""What a label of weaver's adds, beside a pointer and in the key."""
 
 
-class ChunksFirst:
-    def __init__(
-        self, gains: Gains, memory: Memory, finders: Finders, templates: Templates
-    ) -> None:
-        self._gains, self._memory = gains, memory
-        self._finders, self._templates = finders, templates
-        self._asks = Recent[str](_ASKS)
+class Offer(NamedTuple):
+    """A move that is open to a conversation's first documents, and what it would cost."""
 
-    def apply(self, talk: Conversation, body: Json) -> Front | None:
-        """Change the conversation. Return a call that is still to be written into its body."""
-        run = talk.runs[0]
-        upto = talk.messages[: talk.messages.index(run) + 1]
-        first = next((each for each in upto if each.turn.role == "user"), None)
-        if first is None or any(each.unclear for each in upto):
-            return None
-        before = upto[upto.index(first) : -1]
-        new = not (run.sealed or run.remembered or talk.is_answered(run))
-        fresh = new and self._gains.can_hit(body)
-        if self._finders.retrieves(run.turn):
-            return self._results(talk, run, before, fresh)
-        if run.turn.role == "user" and moves.can_move_text(run, first) and not run.sealed:
-            self._text(talk, run, first, before, fresh)
+    sources: tuple[int, ...]  # the turns that have them
+    layout: Layout
+    prefix: bytes  # what would precede them
+    chunks: list[Chunk]
+    cost: float  # tokens
+    chat: bytes = b""  # names a chat that keeps to one layout
+    history: int = 0  # the tokens of that chat that would be cached if they stayed first
+
+
+def offer(prompt: Transcript) -> Offer | None:
+    """Nothing that is new moves ahead of a signature, or of documents that could not be read."""
+    turns = prompt.turns
+    index, run = next(prompt.runs())
+    first = _first_question(turns)
+    if run.choice.layout is not None or first > index:
         return None
-
-    def _results(
-        self, talk: Conversation, run: Message, before: list[Message], fresh: bool
-    ) -> Front | None:
-        round_ = takewhile(lambda each: each.turn.role == "tool", [run, *talk.after(run)])
-        results = [each for each in round_ if each.chunks and each.turn.tool == run.turn.tool]
-        front = Front.of(results)
-        # Open WebUI puts a template before the question, and takes it out at the next turn.
-        said = (each.turn.text[each.block.span[1] if each.block else 0 :] for each in before)
-        texts = "\0".join([*map(str.strip, said), *(each.turn.text for each in results)])
-        name = digest(talk.context, "front", unmarked(before[-1].turn.rest()), text=texts)
-        if (kept := self._memory.get(name)) is None:
-            gain = self._gain(talk, front.elements) if fresh and front.elements else 0
-            if not gain or gain <= estimate(front.added) + self._cached(talk, before[:-1]):
-                self._memory.keep(name, ())
-                return None
-        elif not 0 < len(kept.numbers) == len(front.elements) or _signed(before):
-            return None
-        front.ask = self._ask(talk, name, before[0]) or front.ask
-        result = front.insert(talk, name)
-        if kept:
-            result.order, result.remembered = kept.numbers, True
-        return front
-
-    def _ask(self, talk: Conversation, name: bytes, first: Message) -> str | None:
-        """Take a template off the first question, since it would miss after the documents. Later
-        calls begin with it too, although the application may have dropped it by then.
-        """
-        if first.block and moves.can_move_text(first, first):
-            sides = self._templates.sides(talk, first)
-            if sides.template_before and has_words(ask := sides.before.rstrip()):
-                first.turn.write(first.turn.text.removeprefix(sides.before))
-                first.block = first.block.shifted(-len(sides.before))
-                if len(ask) <= _LONGEST_ASK:
-                    self._asks.put(key := digest(talk.context, text=ask), ask)
-                    self._memory.keep(digest("ask", name), [int.from_bytes(key)])
-                return ask
-        kept = self._memory.get(digest("ask", name))
-        return self._asks.get(kept.numbers[0].to_bytes(16)) if kept else None
-
-    def _text(
-        self, talk: Conversation, run: Message, first: Message, before: list[Message], fresh: bool
-    ) -> None:
-        if run.block is None or any(each.block for each in before):
-            return
-        answers = [each for each in before if each.turn.role == "assistant"]
-        name = digest("layout", (answers[0] if answers else run).name)
-        gain = self._gain(talk, run.block.documents(run.turn.text)) if fresh else 0
-        if kept := self._memory.get(name):
-            (choice,) = kept.numbers
-        else:
-            sides = self._templates.sides(talk, run)
-            asks_first = not sides.template_before and has_words(sides.before)
-            asks_first &= sides.template_after or not has_words(sides.after)
-            # A chat's history is computed again at every turn, and the next has one more exchange.
-            cost = estimate(moves.POINTER) + _length(before) * (1 + 1 / max(len(answers), 1))
-            choice = _TEMPLATE_TOO if sides.template_before else _CHUNKS
-            choice = choice if (before or asks_first) and gain > cost else _STAY
-            self._memory.keep(name, [choice])
-        if choice == _STAY:
-            return
-        if fresh and _length(before[:-2]) > _OUTGROWN * gain:  # the last exchange is never cached
-            self._memory.keep(digest("outgrown", name), [len(before)])
-        outgrown = self._memory.get(digest("outgrown", name))
-        if not outgrown or len(before) < outgrown.numbers[0]:
-            moves.move_text(run, first, with_template=choice == _TEMPLATE_TOO)
-
-    def _cached(self, talk: Conversation, messages: list[Message]) -> int:
-        """Return the tokens that would hit if they stayed first. The call before this one has
-        cached them, apart from markers, which only another conversation can have had.
-        """
-        tokens = _length(each for each in messages if not each.block)
-        if messages and (block := messages[0].block):
-            markers = [messages[0].turn.text[slot.start : slot.end] for slot in block.markers]
-            tokens += self._gains.hit(talk.context, b"markers", markers, range(len(markers)))[0]
-        return tokens
-
-    def _gain(self, talk: Conversation, documents: Iterable[str]) -> float:
-        head = takewhile(lambda turn: turn.instructs, (each.turn for each in talk.messages))
-        prefix = digest(text="\0".join(turn.text for turn in head))
-        return self._gains.expected(talk.context, prefix, [*documents])
+    if any(turn.signed for turn in turns) or any(turn.unclear for turn in turns[:index]):
+        return None
+    if turns[index].retrieves:
+        return _results_offer(prompt, index, first)
+    if turns[index].role == "user" and _can_move_text(turns[index], turns[first]):
+        return _text_offer(prompt, index, first, run)
+    return None
 
 
-def _length(messages: Iterable[Message]) -> int:
-    """Calls and images count by their JSON, and a chat template adds about five tokens."""
-    turns = (each.turn for each in messages)
-    return sum(5 + estimate(turn.text + str(turn.rendered() or "")) for turn in turns)
+def choose(offer: Offer, gain: float, memory: Memory) -> Layout:
+    """A chat keeps to its first choice, until its history outgrows what the move gains."""
+    kept = memory.get(offer.chat) if offer.chat else None
+    if kept is None:
+        return offer.layout if gain > offer.cost else Layout.AS_SENT
+    return Layout(kept[0]) if offer.history <= _OUTGROWN * gain else Layout.AS_SENT
 
 
-def _signed(messages: Iterable[Message]) -> bool:
-    return any(each.turn.signed for each in messages)
+def with_layout(prompt: Transcript, sources: Sequence[int], layout: Layout) -> Transcript:
+    """Give those runs that layout. Every other that has none stays where it is."""
+    runs = {}
+    for index, run in prompt.runs():
+        if run.choice.layout is None:
+            runs[index] = run.choose(layout=layout if index in sources else Layout.AS_SENT)
+    return prompt.with_runs(runs)
+
+
+def arrange(prompt: Transcript, memory: Memory) -> Transcript:
+    """Move the documents for which that was chosen."""
+    moving = {index: run for index, run in prompt.runs() if run.choice.layout}
+    if not moving:
+        return prompt
+    if prompt.turns[min(moving)].role == "tool":
+        return _with_added_call(prompt, moving, memory)
+    return _with_text_moved(prompt, min(moving))
+
+
+def lend(prompt: Transcript) -> Transcript:
+    """An excerpt stays in the result that it came in, since moving it would gain nothing."""
+    front = next((turn.run for turn in prompt.turns if turn.added and turn.run), None)
+    if front is None:
+        return prompt
+    cuts = {front.documents[rank].text: spans for rank, spans in (front.choice.cuts or {}).items()}
+    runs = {}
+    for index, run in prompt.runs():
+        if has_moved(prompt.turns[index]):
+            texts = enumerate(each.text for each in run.documents)
+            runs[index] = run.choose(
+                cuts={rank: cuts[text] for rank, text in texts if text in cuts}
+            )
+    return prompt.with_runs(runs)
+
+
+def _first_question(turns: Sequence[Turn]) -> int:
+    return next((n for n, turn in enumerate(turns) if turn.role == "user"), len(turns))
+
+
+def _can_move_text(turn: Turn, first: Turn) -> bool:
+    """Text moves only within one part of a message, and to the start of another's text."""
+    assert turn.run is not None
+    in_one_part = _is_plain(turn.before) and not turn.run.spans_parts
+    return in_one_part and (first is turn or (bool(first.before) and _is_plain(first.before[:1])))
+
+
+def _is_plain(parts: tuple[Part, ...]) -> bool:
+    return len(words_of(parts)) == len(parts)
+
+
+def _text_offer(prompt: Transcript, index: int, first: int, run: Run) -> Offer | None:
+    history = prompt.turns[first:index]
+    if any(turn.run for turn in history):
+        return None
+    answers = [turn for turn in history if turn.role == "assistant"]
+    # A chat's history is computed again at every turn, and the next has one more exchange.
+    cost = tokens(POINTER) + _length(history) * (1 + 1 / max(len(answers), 1))
+    cost += _LABEL_TOKENS * len(run.documents) * run.labelled
+    return Offer(
+        (index,),
+        Layout.FIRST_WITH_TEMPLATE if run.after_template else Layout.FIRST,
+        _prefix(prompt),
+        [_chunk(each.text, each) for each in run.documents],
+        cost if history or asks_first(prompt.turns[index], run) else math.inf,
+        digest("layout", answers[0].name) if answers else b"",
+        _length(history[:-2]),  # the last exchange is never cached
+    )
+
+
+def _with_text_moved(prompt: Transcript, index: int) -> Transcript:
+    """Put a user's documents at the start of the first of the user's turns."""
+    turn = prompt.turns[index]
+    assert turn.run is not None
+    with_template = turn.run.choice.layout == Layout.FIRST_WITH_TEMPLATE
+    template, stays = (turn.before, ()) if with_template else ((), turn.before)
+    left = turn._replace(before=(*stays, POINTER, *turn.after), run=None, after=())
+    first = _first_question(prompt.turns)
+    target = left if first == index else prompt.turns[first]
+    run = turn.run._replace(key=turn.run.key.rstrip())
+    target = target._replace(before=template, run=run, after=("\n\n", *target.before))
+    return prompt.with_turns({index: left} | {first: target})
+
+
+def _results_offer(prompt: Transcript, index: int, first: int) -> Offer | None:
+    turns = prompt.turns
+    if any(turn.call and turn.call.id == CALL_ID for turn in turns):
+        return None
+    round_ = takewhile(lambda pair: pair[1].role == "tool", enumerate(turns[index:], index))
+    sources = {n: turn.run for n, turn in round_ if turn.run and _is_like(turn, turns[index])}
+    front, pointers = _front(list(sources.values()))
+    if not front.documents:
+        return None
+    added = [*pointers, *(joined(each.markup) for each in front.documents), TOLD]
+    cost = sum(map(tokens, added)) + _LABEL_TOKENS * len(pointers) * front.labelled
+    cost += _length(turn for turn in turns[first : index - 1] if not turn.run)  # cached till now
+    chunks = [_chunk(joined([*each.markup, each.text]), each) for each in front.documents]
+    return Offer(tuple(sources), Layout.FIRST, _prefix(prompt), chunks, cost)
+
+
+def _is_like(turn: Turn, first: Turn) -> bool:
+    """Tell whether a result may move with the first one."""
+    assert turn.run is not None
+    assert first.run is not None
+    tools = {each.call.tool if each.call else "" for each in (turn, first)}
+    is_open = turn.run.choice.layout is None and bool(turn.run.documents)
+    return turn.retrieves and len(tools) == 1 and is_open and turn.run.coding is first.run.coding
+
+
+def _front(sources: list[Run]) -> tuple[Run, list[str]]:
+    """Join the results' documents, with each search's best first. Also return the pointers that
+    take their places. A document stays where it is unless a pointer can name it.
+    """
+    coding = sources[0].coding
+    named = Pointers()
+    named.add((each.text for run in sources for each in run.documents), coding)
+    groups = [(group, run) for run in sources for group in run.groups()]
+    documents: dict[str, Document] = {}
+    ranks: list[int] = []
+    pointers: list[str] = []
+    for group, run in sorted(groups, key=lambda pair: pair[0][0]):
+        members = [run.documents[rank] for rank in group]
+        own = [named.to(each.text, coding, brief=True) for each in members]
+        is_new = [each.text not in documents for each in members]
+        if not all(own) or any(is_new) != all(is_new):
+            continue
+        pointers += filter(None, own)
+        documents |= {each.text: each._replace(markup=each.bare) for each in members if all(is_new)}
+        ranks += [group[0]] * (len(documents) - len(ranks))
+    opening, gap, closing = ("", "\n", "") if coding is Coding.PLAIN else "[,]"
+    gaps = ((gap,),) * max(len(documents) - 1, 0)
+    front = Run(tuple(documents.values()), gaps, opening, closing, coding, ranks=tuple(ranks))
+    return front, pointers
+
+
+def _with_added_call(prompt: Transcript, sources: dict[int, Run], memory: Memory) -> Transcript:
+    """Start the conversation with a constant call, whose result has the documents of its first real
+    calls. Their other fields, which change between requests, stay where they were.
+    """
+    runs = list(sources.values())
+    front, _ = _front(runs)
+    if not front.documents:
+        return prompt
+    is_new = runs[0].choice.order is None
+    may_cut = all(run.choice.cuts is None for run in runs)
+    query = " ".join(dict.fromkeys(run.query for run in runs))
+    front = front._replace(name=digest("front", *(run.name for run in runs)), query=query)
+    free = Choice(None, None if may_cut else {}, Layout.AS_SENT, False, False)
+    front = front._replace(choice=free if is_new else recalled(front, memory) or free)
+
+    in_place = {}
+    for index, run in sources.items():  # its key goes into the added answer, so JSON stays JSON
+        order = tuple(range(len(run.documents)))
+        in_place[index] = run._replace(key="").choose(order=order, cuts={})
+    ask, prompt = _take_template(prompt.with_runs(in_place))
+    call = prompt.turns[min(sources)].call
+    added = (
+        Turn("user", ask, added=True),
+        Turn("assistant", (Opaque(f"function\n{call.tool if call else ''}\n{{}}"),), added=True),
+        Turn("tool", (), front, call=call, added=True),
+        Turn("assistant", (TOLD, *(run.key.rstrip() for run in runs)), added=True),
+    )
+    start = next(n for n, turn in enumerate(prompt.turns) if not turn.instructs)
+    return prompt._replace(turns=(*prompt.turns[:start], *added, *prompt.turns[start:]))
+
+
+def _template(turn: Turn) -> tuple[Part, ...]:
+    """Return what an application has put before a question, if that has only empty sources."""
+    is_template = turn.run is not None and turn.run.after_template and any_words(turn.after)
+    return turn.before if is_template and _is_plain(turn.before) and any_words(turn.before) else ()
+
+
+def _take_template(prompt: Transcript) -> tuple[tuple[Part, ...], Transcript]:
+    """A template would miss the cache after the documents, so it asks for them."""
+    first = _first_question(prompt.turns)
+    template = _template(prompt.turns[first])
+    if not template:
+        return (ASK,), prompt
+    rest = prompt.with_turns({first: prompt.turns[first]._replace(before=())})
+    return (joined(template).rstrip(),), rest
+
+
+def _prefix(prompt: Transcript) -> bytes:
+    instructions = list(takewhile(lambda turn: turn.instructs, prompt.turns))
+    template = _template(prompt.turns[_first_question(prompt.turns)])
+    return digest(instructions[-1].name if instructions else b"", text=joined(template))
+
+
+def _chunk(identity: str, document: Document) -> Chunk:
+    return Chunk(identity, None, tokens(document.text))
+
+
+def _length(turns: Iterable[Turn]) -> int:
+    return sum(_MESSAGE_TOKENS + tokens(joined(turn_parts(turn))) for turn in turns)

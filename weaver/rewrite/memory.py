@@ -1,62 +1,59 @@
-"""What was decided for earlier requests. It holds hashes and numbers, and no text."""
+"""What was chosen for earlier requests. It holds hashes and numbers, and no text."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
 
-from weaver.rewrite.chunks import Slot
 from weaver.store.base import Store
 from weaver.store.entries import Note
 from weaver.support.threads import ForkSafeLock
 
-REMEMBERED = 50_000
-"""Chunks in the messages that are remembered. Other decisions count by the room they take."""
-_NUMBERS = 8
-"""So many take about as much room as a chunk's slot."""
+REMEMBERED = 500_000
+"""Numbers, where the name of each entry counts for `_NAME` of them."""
+_NAME = 16
 
 V = TypeVar("V")
-
-
-class Kept(NamedTuple):
-    slots: tuple[Slot, ...]
-    numbers: Sequence[int]
-    """For a message, the order in which its chunks were sent."""
-
-    def size(self) -> int:
-        return max(len(self.slots), len(self.numbers) // _NUMBERS, 1)
+Numbers = tuple[int, ...]
 
 
 class Memory:
-    """Decisions that later calls must repeat. Workers share them through the store."""
+    """Choices that later calls must repeat. Workers share them through the store."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._guard = store, ForkSafeLock()
-        self._kept = LRUCache[bytes, Kept](REMEMBERED, Kept.size)
+        self._store = store
+        self._guard = ForkSafeLock()
+        self._numbers = LRUCache[bytes, Numbers](REMEMBERED, lambda numbers: _NAME + len(numbers))
 
-    def get(self, name: bytes) -> Kept | None:
+    def get(self, name: bytes) -> Numbers | None:
         with self._guard.lock:
-            while self._store.notes:  # from other workers
-                other, slots, numbers = self._store.notes.popleft()
-                kept = Kept(tuple(map(Slot._make, slots)), numbers)
-                self._kept.setdefault(bytes.fromhex(other), kept)
-            return self._kept.get(name)
+            self._take_notes()
+            return self._numbers.get(name)
 
-    def keep(self, name: bytes, numbers: Sequence[int], slots: tuple[Slot, ...] = ()) -> None:
-        """The first decision under a name stands."""
+    def keep(self, name: bytes, numbers: Iterable[int]) -> None:
+        """The latest choice under a name stands, since that is what the engine saw last."""
+        numbers = tuple(numbers)
         with self._guard.lock:
-            if name in self._kept:
+            self._take_notes()
+            if self._numbers.get(name) == numbers or _NAME + len(numbers) > REMEMBERED:
                 return
-            self._kept[name] = Kept(slots, tuple(numbers))
-        self._store.publish(Note([name.hex(), slots, list(numbers)]))
+            self._numbers[name] = numbers
+        self._store.publish(Note([name.hex(), [], numbers]))
+
+    def _take_notes(self) -> None:
+        """Those are other workers' choices."""
+        while self._store.notes:
+            name, _, numbers = self._store.notes.popleft()
+            self._numbers[bytes.fromhex(name)] = tuple(numbers)
 
 
 class Recent(Generic[V]):
     """What one worker has lately seen. To lose it makes weaver more careful, and never wrong."""
 
     def __init__(self, size: int = 4096) -> None:
-        self._values, self._guard = LRUCache[Hashable, V](size), ForkSafeLock()
+        self._values = LRUCache[Hashable, V](size)
+        self._guard = ForkSafeLock()
 
     def get(self, key: Hashable) -> V | None:
         with self._guard.lock:
@@ -71,3 +68,7 @@ def digest(*values: Any, text: str = "") -> bytes:
     """A long `text` goes in as it is, since its repr would take longer than its hash."""
     data = f"{values!r}\0{text}".encode("utf-8", "surrogatepass")
     return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def number(*values: Any, text: str = "") -> int:
+    return int.from_bytes(digest(*values, text=text)[:8])

@@ -1,31 +1,41 @@
-"""A request's layout for the trace file: its turns and their documents, as hashes and lengths.
+"""A transcript in the trace file: its turns and their documents, as hashes and lengths.
 
-docs/reference/traces.md describes the fields, and `replay/recording.py` reads them. No object
-ends with a list, so that a line which a crash cuts short does not end as a whole one does.
+docs/reference/traces.md describes the fields. No object ends with a list, so that a line which a
+crash cuts short does not end as a whole one does.
 """
 
-import json
 import re
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from weaver.errors import PassThroughError
-from weaver.formats import templating
-from weaver.formats.turns import Turn
-from weaver.formats.wire import Json, WireFormat
-from weaver.inputs.tokens import estimate
+from pydantic import BaseModel, Field
+
+from weaver.formats.transcript import (
+    Call,
+    Coding,
+    Document,
+    Hashed,
+    Json,
+    Mark,
+    Markup,
+    Opaque,
+    Part,
+    Run,
+    Transcript,
+    Turn,
+    words_of,
+)
 from weaver.planner.decision import Decision
-from weaver.rewrite import body as bodies
-from weaver.rewrite import conversation, moves, queries
-from weaver.rewrite.chunks import JSON_STRING, PLAIN, TEXT_BLOCKS, Block, Slot
-from weaver.rewrite.finders import Finders
-from weaver.rewrite.finders.checks import has_words
-from weaver.rewrite.memory import Recent
-from weaver.rewrite.tenants import Caller, scope_of
-from weaver.runtime import Runtime
-from weaver.settings import ProxySettings
-from weaver.telemetry.trace import OUTLINE, WRITTEN, TraceFile
+from weaver.rewrite.cutting import of_arguments
+from weaver.rewrite.finders.finder import has_words
+from weaver.rewrite.memory import digest, number
+from weaver.rewrite.planning import planned_turn
+from weaver.rewrite.rendering import MAX_CHARACTERS
+from weaver.rewrite.text import characters, joined, tokens
+from weaver.settings import ProxySettings, Settings
+from weaver.telemetry.trace import WRITTEN, TraceFile
 
 ENGINE = (
     *("cache_tokens", "block_size", "layers", "sliding_window", "layer_ratio", "retention"),
@@ -33,150 +43,115 @@ ENGINE = (
 )
 """The settings that are recorded if they were given, or if the engine told them."""
 OPTIONS = (
-    *("preset", "tag", "tool", "layout", "references"),
+    *("preset", "tag", "tool", "layout", "references", "relabel"),
     *("policy", "pin", "keep", "excerpt", "whole"),
 )
 """And those that are recorded if they were given."""
 
-Piece = str | tuple[str, int, int]
-"""A text; or else its hash, its characters and its tokens."""
-
 _SHORTEST = 64
 """Characters in a piece of prose. A shorter one would be easier to guess from its hash."""
 _LONGEST_ID = 128
-_BLOB, _BLOB_LETTERS = 2000, 4000
-"""A longer value with no space is an image or the like, which counts as so many letters."""
+
+_Length = Annotated[int, Field(ge=0, le=4 * MAX_CHARACTERS)]
+_Hash = tuple[str, _Length, _Length]
+"""A text's hash, its characters and its tokens."""
+_Text = _Hash | str
 
 
 class Outliner:
-    """It reads the body anew, as the client sent it, so that it depends on no option but those
-    that find chunks. Any thread may call it.
-    """
+    """Writes each request as the client sent it."""
 
-    def __init__(self, runtime: Runtime, own: ProxySettings, finders: Finders) -> None:
-        self._runtime, self._finders = runtime, finders
-        self._file = next(each for each in runtime.state.listeners if isinstance(each, TraceFile))
-        given, self._with_text = runtime.given, runtime.given.trace_text
+    def __init__(self, file: TraceFile, given: Settings, own: ProxySettings) -> None:
+        self._file = file
+        self._with_text = given.trace_text
         self._served = {
             **own.model_dump(include={*OPTIONS}, exclude_defaults=True),
             **given.model_dump(include={*OPTIONS}, exclude_defaults=True),
             **given.model_dump(include={*ENGINE}, exclude_unset=True),
             "proxy": bool(own.upstream),
         }
-        self._turns = Recent[Json](256)  # a conversation sends each again with every call
-        self._listed = Recent[Block]()  # chunks that a `weaver` field has named, by their turn
 
-    def note(
-        self, wire: WireFormat, raw: bytes, caller: Caller, reason: str, decision: Decision | None
+    def claim(self, decision: Decision, prompt: Transcript) -> None:
+        """Keep the trace file from writing a line of its own, which would have no turns."""
+        decision.memo.setdefault(WRITTEN, None)
+        decision.memo["texts"] = _planned_texts(prompt)
+
+    def write(
+        self,
+        came: Transcript,
+        id_: str | None,
+        scope: bytes | None,
+        is_salted: bool,
+        reason: str,
+        settings: Settings,
+        decision: Decision | None,
     ) -> None:
-        """A request with a `decision` is written once that is recorded, and any other at once."""
-        try:
-            row = self._row(wire, bodies.parse(raw), caller) | ({"left": reason} if reason else {})
-        except (PassThroughError, bodies.TooDeepError):  # it has no turns that weaver can read
-            return
-        except Exception as error:
-            self._runtime.faults.note("left a request's layout out of the trace", error)
-            return
-        if decision is None:
-            self._file.write(None, row)
-        else:
-            decision.memo[OUTLINE] = row
-
-    def skip(self, decision: Decision | None) -> None:
-        """A request that is planned again, for another replica, has its line already."""
-        if decision is not None:
-            decision.memo[WRITTEN] = None
-
-    def _row(self, wire: WireFormat, body: Json, caller: Caller) -> Json:
-        turns, scope = wire.turns(body), scope_of(caller, body.get("cache_salt"))
-        if sum(len(turn.text) for turn in turns) > conversation.MAX_CHARACTERS:
-            raise PassThroughError("too_large")
-        blocks = self._blocks(turns, body.get(bodies.FIELD))
-        asked = [
-            _words(*pair) for pair in zip(turns, blocks, strict=True) if pair[0].role == "user"
-        ]
-        setting = wire.setting(body)
-        start = repr([wire.name, setting, templating.options(body)])
-        unset = {*ENGINE} - self._served.keys()
+        """`reason` says why it passed through or kept its labels, if it did."""
+        asked = [_words(turn) for turn in came.turns if turn.role == "user"]
         row: Json = {
-            "id": (caller.request or uuid.uuid4().hex)[:_LONGEST_ID],
+            "id": (id_ or uuid.uuid4().hex)[:_LONGEST_ID],
             "session": self._file.digest(repr([scope, asked[:1]])),
             "served": self._served,
-            "told": self._runtime.settings.model_dump(include=unset, exclude_unset=True),
-            "start": self._hashed(
-                json.dumps(setting["tools"]) if "tools" in setting else "", start
+            "told": settings.model_dump(
+                include={*ENGINE} - self._served.keys(), exclude_unset=True
             ),
-            "turns": list(map(self._turn, turns, blocks)),
+            "start": self._hashed(came.tools, str(came.start)),
+            "turns": list(map(self._turn, came.turns)),
         }
-        if terms := self._runtime.settings.terms:
-            row["hosted"] = terms.kind
-        if (replicas := len(self._runtime.settings.replicas)) > 1:
-            row["replicas"] = replicas
-        if scope is not None:
-            row["caller"] = self._file.digest(scope.hex())
-            row["salted"] = bool(caller.tenant or body.get("cache_salt"))
-        return row | ({"query": asked[-1]} if self._with_text and asked else {})
-
-    def _blocks(self, turns: list[Turn], given: Any) -> list[Block | None]:
-        try:
-            if given is not None:
-                place, block = conversation.find_listed(turns, given)
-                self._listed.put(hash(turns[place].text), block)
-        except PassThroughError:
-            pass
-        return list(map(self._block, turns))
-
-    def _block(self, turn: Turn) -> Block | None:
-        try:
-            block = self._listed.get(hash(turn.text)) or self._finders.block(turn)
-        except PassThroughError:
-            return None
-        return block if block and block.slots else None
-
-    def _turn(self, turn: Turn, block: Block | None) -> Json:
-        facts = turn.role, turn.text, turn.tool, turn.signed, block and block.slots
-        key = hash((*facts, repr([turn.rendered(), turn.arguments])))
-        if (row := self._turns.get(key)) is None:
-            self._turns.put(key, row := self._described(turn, block))
-        return row
-
-    def _described(self, turn: Turn, block: Block | None) -> Json:
-        text, row = turn.text, Json()
-        start, end = (block.slots[0].start, block.slots[-1].end) if block else (len(text),) * 2
-        row["text"] = self._prose(turn, text[:start])
-        if block:
-            pairs = zip(block.slots, block.documents(text), strict=True)
-            row["documents"] = [self._document(text, block, *pair) for pair in pairs]
-            row["after"] = self._prose(turn, text[end:])
-        if rest := turn.rendered():
-            row["other"] = self._hashed("\n".join(_values(rest)), repr(rest))
-        if self._with_text and block and (query := queries.of_arguments(turn.arguments)):
-            row["query"] = query
         facts = {
-            "json": bool(block and block.coding is not PLAIN),
-            "pinned": bool(block and block.pinned),
-            "retrieves": self._finders.retrieves(turn),
-            "parts": any(mark in text[: end if block else 1] for mark in "\0\ufffc"),
+            "hosted": settings.terms and settings.terms.kind,
+            "replicas": len(settings.replicas) > 1 and len(settings.replicas),
+            "caller": scope and self._file.digest(scope.hex()),
+            "salted": is_salted,
+            "query": self._with_text and asked and asked[-1],
+            "left": reason,
+        }
+        row |= {name: value for name, value in facts.items() if value}
+        if decision is None:
+            self._file.write(None, row)
+            return
+        decision.memo[WRITTEN] = row["id"]
+        self._file.write(replace(decision.retrieved, names=decision.memo["texts"]), row)
+
+    def _turn(self, turn: Turn) -> Json:
+        run = turn.run if turn.run and turn.run.documents else None
+        around = (turn.run.opening, turn.run.closing) if turn.run else ("", "")
+        before = joined([*words_of(turn.before), around[0]])
+        after = joined([around[1], *words_of(turn.after)])
+        row: Json = {"text": self._prose(turn, before if run else before + after)}
+        if run:
+            row["documents"] = [self._document(each, run.coding) for each in run.documents]
+            row["after"] = self._prose(turn, after)
+        others = [part for part in (*turn.before, *turn.after) if isinstance(part, Opaque)]
+        if others:
+            row["other"] = self._hashed(joined(others))
+        query = of_arguments(turn.call.arguments) if self._with_text and run and turn.call else ""
+        first_parts = turn.before if run else turn.before[:1]
+        in_parts = len(words_of(first_parts)) < len(first_parts) or (run and run.spans_parts)
+        facts = {
+            "query": query,
+            "json": run and run.coding is not Coding.PLAIN,
+            "pinned": run and run.pinned,
+            "retrieves": turn.retrieves,
+            "parts": in_parts,
             "signed": turn.signed,
         }
         role = "system" if turn.instructs else turn.role
-        known = role in ("system", "user", "assistant", "tool")
-        return row | {n: True for n in facts if facts[n]} | {"role": role if known else "other"}
+        role = role if role in ("system", "user", "assistant", "tool") else "other"
+        return row | {name: value for name, value in facts.items() if value} | {"role": role}
 
-    def _document(self, text: str, block: Block, slot: Slot, document: str) -> Json:
-        item, label = text[slot.start : slot.end], text[slot.label : slot.label_end]
-        closing = text[slot.body_end : slot.end]
-        around = text[slot.start : slot.label] + text[slot.label_end : slot.body]
-        around += closing.replace(label, "") if block.closes_with_label else closing
-        shown = self._with_text and block.coding is not TEXT_BLOCKS  # which are never cut
-        row: Json = {"body": document if shown else self._hashed(document)}
-        row["around"] = self._hashed(around)
-        if block.coding is JSON_STRING:
-            for title in moves.title_of(json.loads(item, parse_int=float), document).values():
-                row["title"] = self._hashed(title)
-        return row | {"label": int(label) if label else None}
+    def _document(self, document: Document, coding: Coding) -> Json:
+        is_shown = self._with_text and coding is not Coding.BLOCKS  # which are never cut
+        row: Json = {"body": document.text if is_shown else self._hashed(document.text)}
+        row["around"] = self._hashed(joined(document.markup))
+        row["bare"] = self._hashed(joined(document.bare))
+        if document.title:
+            row["title"] = self._hashed(document.title)
+        if document.follows:
+            row["follows"] = True
+        return row | {"label": int(document.label) if document.label else None}
 
-    def _prose(self, turn: Turn, text: str) -> list[Piece]:
+    def _prose(self, turn: Turn, text: str) -> list[_Text]:
         """Prompts that begin with one template begin with the same pieces, whatever follows."""
         if not text or (self._with_text and turn.role == "user"):
             return [text] if text else []
@@ -184,7 +159,8 @@ class Outliner:
             return [re.sub(r"\S", "-", text)]
         if not (turn.instructs or turn.role == "user"):
             return [self._hashed(text)]
-        pieces, at = list[Piece](), 0
+        pieces: list[_Text] = []
+        at = 0
         while at < len(text):
             size = max(_SHORTEST, at // 8)
             end = at + size if at + size + _SHORTEST // 2 <= len(text) else len(text)
@@ -192,20 +168,110 @@ class Outliner:
             at = end
         return pieces
 
-    def _hashed(self, text: str, identity: str | None = None) -> Piece:
-        return self._file.digest(identity or text), len(text), estimate(text)
+    def _hashed(self, text: str, identity: str | None = None) -> _Hash:
+        return self._file.digest(identity or text), characters(text), tokens(text)
 
 
-def _words(turn: Turn, block: Block | None) -> str:
-    start, end = block.span if block else (0, 0)
-    return " ".join(f"{turn.text[:start]} {turn.text[end:]}".replace("\0", " ").split())
+def _planned_texts(prompt: Transcript) -> list[str]:
+    """Return the text of each of the planner's chunks. In a trace a document is its text, whatever
+    label or score stands around that.
+    """
+    run = prompt.turns[planned_turn(prompt)].run
+    assert run is not None
+    return ["\n".join(run.documents[rank].text for rank in group) for group in run.groups()]
 
 
-def _values(value: Any) -> Iterator[str]:
-    """Yield what a chat template would render of calls and attachments."""
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _values(each)
-    elif value is not None:
-        text = str(value)
-        yield "x" * _BLOB_LETTERS if len(text) > _BLOB and " " not in text else text
+def _words(turn: Turn) -> str:
+    return " ".join(" ".join(words_of((*turn.before, *turn.after))).split())
+
+
+class DocumentRow(BaseModel, frozen=True):
+    body: _Text
+    around: _Hash
+    bare: _Hash | None = None
+    title: _Hash | None = None
+    label: _Length | None = None
+    follows: bool = False
+
+    def read(self, coding: Coding) -> Document:
+        text = _read(self.body)
+        title = _read(self.title or "")
+        label = "" if self.label is None else str(self.label)
+        unknown = joined(['{"content":"","source":"', title, '"}'])
+        bare = _read(self.bare or (self.around if coding is Coding.PLAIN else unknown))
+        markup = self._markup(_read(self.around), coding)
+        return Document(text, text, markup, self._markup(bare, coding), label, title, self.follows)
+
+    def _markup(self, around: str, coding: Coding) -> Markup:
+        """A tag's attributes stand before the text, and most of an item's other fields after it."""
+        label = () if self.label is None else (Mark.LABEL,)
+        return (
+            (*label, around, Mark.TEXT) if coding is Coding.PLAIN else (*label, Mark.TEXT, around)
+        )
+
+
+class TurnRow(BaseModel, frozen=True):
+    role: Literal["system", "user", "assistant", "tool", "other"]
+    text: tuple[_Text, ...]
+    documents: tuple[DocumentRow, ...] = ()
+    after: tuple[_Text, ...] = ()
+    other: _Hash | None = None
+    query: str | None = None
+    as_json: Annotated[bool, Field(alias="json")] = False
+    pinned: bool = False
+    retrieves: bool = False
+    parts: bool = False
+    signed: bool = False
+
+    def read(self) -> Turn:
+        before: tuple[Part, ...] = (*[Mark.BREAK] * self.parts, *map(_read, self.text))
+        after: tuple[Part, ...] = tuple(map(_read, self.after))
+        after += (Opaque(_read(self.other)),) if self.other else ()
+        call = Call("search", arguments={"query": self.query}) if self.retrieves else None
+        turn = Turn(
+            self.role, before + after, call=call, signed=self.signed, retrieves=self.retrieves
+        )
+        if not self.documents:
+            return turn
+        coding = Coding.JSON if self.as_json else Coding.PLAIN
+        documents = tuple(each.read(coding) for each in self.documents)
+        gaps = (("," if self.as_json else "\n",),) * (len(documents) - 1)
+        run = Run(documents, gaps, coding=coding, pinned=self.pinned)
+        return turn._replace(before=before, run=run, after=after)
+
+    def texts(self) -> Iterator[_Text]:
+        inner = (text for each in self.documents for text in (each.body, each.around, each.title))
+        return filter(None, (*self.text, *self.after, self.other, *inner))
+
+
+class Outline(BaseModel):
+    """A row of the trace, as it is read."""
+
+    id: str
+    start: _Hash
+    turns: Annotated[list[TurnRow], Field(min_length=1)]
+    served: dict[str, Any] = {}
+    told: dict[str, Any] = {}
+    reported: dict[str, _Length] = {}
+    hosted: str = ""
+    replicas: int = 0
+    caller: str = ""
+    salted: bool = False
+    left: str = ""
+
+    def read(self, turns: tuple[Turn, ...]) -> Transcript:
+        """Take its turns as they were read, since a conversation has each in many rows."""
+        start = self.start[0]
+        return Transcript(number(start), _read(self.start), turns, digest(self.caller, start))
+
+    @property
+    def size(self) -> int:
+        """The characters that it stands for."""
+        texts = self.start, *(text for turn in self.turns for text in turn.texts())
+        return sum(
+            len(each) if isinstance(each, str) else max(each[1], 5 * each[2]) for each in texts
+        )
+
+
+def _read(text: _Text) -> str:
+    return text if isinstance(text, str) else Hashed(*text)

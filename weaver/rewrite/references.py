@@ -1,60 +1,108 @@
-"""Short pointers to the documents that stand in full earlier in a request."""
+"""The step that shortens repeats: a pointer stands for a document that is whole further up."""
 
 from collections.abc import Iterable
 
-from weaver.rewrite.chunks import TEXT_BLOCKS, Coding
+from weaver.excerpts import render
+from weaver.formats.transcript import Coding, Document, Hashed, Layout, Run, Transcript, Turn
+from weaver.rewrite.text import characters, tokens
 
-_QUOTED, _BRIEF = 60, 24
+_QUOTED = 60
+_BRIEF = 24
 """Characters by which a pointer names a document: in prose, and briefly."""
 
 _Key = tuple[bool, str]
 
 
-class Known:
-    """A pointer quotes a document, since a number could be taken for a citation's label."""
+class Pointers:
+    """Names documents by their first words, since a number could be taken for a label."""
 
     def __init__(self) -> None:
-        self._by_quote: dict[_Key, str | None] = {}  # None where a quote fits several
-        self._documents: set[_Key] = set()
+        self._named: dict[_Key, str | None] = {}  # None where a pointer fits several
 
-    def __bool__(self) -> bool:
-        return bool(self._by_quote)
+    def add(self, texts: Iterable[str], coding: Coding) -> None:
+        """Take documents that a pointer must not be mistaken for."""
+        for text in texts:
+            for pointer in (_in_prose(text), *_briefly(text)):
+                key = _key(pointer, coding)
+                if self._named.setdefault(key, text) != text:
+                    self._named[key] = None
 
-    def has(self, document: str, coding: Coding) -> bool:
-        return _key(document, coding) in self._documents
-
-    def sent_whole(self, documents: Iterable[str], coding: Coding) -> None:
-        self._documents.update(_key(document, coding) for document in documents)
-
-    def add(self, documents: Iterable[str], coding: Coding) -> None:
-        """Take documents that a quote must not be mistaken for."""
-        for document in documents:
-            for pointer in (_in_prose(document), *_briefly(document)):
-                if self._by_quote.setdefault(key := _key(pointer, coding), document) != document:
-                    self._by_quote[key] = None
-
-    def pointer(self, document: str, coding: Coding, brief: bool) -> str | None:
+    def to(self, text: str, coding: Coding, brief: bool) -> str | None:
         """Return one that fits only this document, and is a good deal shorter."""
-        for pointer in _briefly(document) if brief else [_in_prose(document)]:
-            if self._by_quote.get(_key(pointer, coding)) == document:
-                return pointer if len(document) > 2 * len(pointer) else None
+        for pointer in _briefly(text) if brief else [_in_prose(text)]:
+            if self._named.get(_key(pointer, coding)) == text:
+                return pointer if characters(text) > 2 * characters(pointer) else None
         return None
+
+
+def has_moved(turn: Turn) -> bool:
+    """Tell whether the turn is a result whose documents stand at the conversation's start."""
+    return turn.role == "tool" and turn.run is not None and turn.run.choice.layout == Layout.FIRST
+
+
+def shorten(prompt: Transcript) -> Transcript:
+    """Give each document its excerpt, or a pointer. Both follow from the choices alone, so every
+    later call of a conversation gets the same.
+    """
+    runs = dict(prompt.runs())
+    points = any(run.choice.shortened or has_moved(prompt.turns[n]) for n, run in runs.items())
+    points &= len(runs) > 1
+    pointers = Pointers()
+    whole = set[_Key]()
+    changed = {}
+    for index, run in runs.items():
+        turn = prompt.turns[index]
+        cuts = run.choice.cuts or {}
+        if points:
+            pointers.add((each.text for each in run.documents), run.coding)
+        may_point = points and (run.choice.shortened or has_moved(turn))
+        brief = has_moved(turn) or run.coding is not Coding.PLAIN
+        documents = []
+        for rank, document in enumerate(run.documents):
+            short = None
+            if may_point and _key(document.text, run.coding) in whole and cuts.get(rank) != ():
+                short = pointers.to(document.text, run.coding, brief)
+            if short is None and rank in cuts:
+                short = render(document.text, () if turn.added else cuts[rank])
+            documents.append(_with_short(document, short))
+        whole.update(_key(each.text, run.coding) for each in documents if each.short is None)
+        changed[index] = run._replace(documents=tuple(documents))
+    return prompt.with_runs(changed)
+
+
+def has_repeats(runs: Iterable[Run]) -> bool:
+    """Tell whether a run has a document of an earlier one, that is worth a pointer."""
+    seen = set[str]()
+    for run in runs:
+        texts = [each.text for each in run.documents if characters(each.text) > 2 * _QUOTED]
+        if not seen.isdisjoint(texts):
+            return True
+        seen.update(texts)
+    return False
+
+
+def _with_short(document: Document, short: str | None) -> Document:
+    return document if short == document.short else document._replace(short=short)
 
 
 def _key(text: str, coding: Coding) -> _Key:
     """Anthropic cites only a search result, so none may point to a text in another form."""
-    return coding is TEXT_BLOCKS, text
+    return coding is Coding.BLOCKS, text
 
 
-def _in_prose(document: str) -> str:
-    opening = _one_line(document[:_QUOTED])
-    return f'(Given in full earlier in this conversation. It begins: "{opening}")'
+def _in_prose(text: str) -> str:
+    return _quoting('(Given in full earlier in this conversation. It begins: "{}")', text, _QUOTED)
 
 
-def _briefly(document: str) -> tuple[str, str]:
-    opening, ending = _one_line(document[:_BRIEF]), _one_line(document[-_BRIEF:])
-    return f"(Above: {opening}…)", f"(Above: {opening}…{ending})"
+def _briefly(text: str) -> tuple[str, str]:
+    return _quoting("(Above: {}…)", text, _BRIEF), _quoting("(Above: {}…{})", text, _BRIEF)
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
+def _quoting(form: str, text: str, length: int) -> str:
+    """Fill in a text's opening, and its ending if the form has room for that."""
+    if isinstance(text, Hashed):
+        quoted = length * form.count("{}")
+        frame = form.format("", "")
+        share = quoted / max(text.characters, 1)
+        return Hashed(form + text, len(frame) + quoted, tokens(frame) + round(share * text.tokens))
+    return form.format(" ".join(text[:length].split()), " ".join(text[-length:].split()))

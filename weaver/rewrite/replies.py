@@ -1,157 +1,250 @@
-"""A reply on its way back: its usage is read, and its citations get the client's labels."""
+"""A reply on its way back: its usage is read, and weaver's labels become the client's."""
 
 import json
-import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-from weaver.formats import offsets, read_usage
-from weaver.formats.wire import Event, Json, Text, WireFormat, compact
-from weaver.rewrite.citations import Citations, mapped
-from weaver.rewrite.citations.forms import COMMON, Form
+from weaver.formats import read_usage
+from weaver.formats.transcript import Json
+from weaver.formats.usage import Counts
+from weaver.formats.wire import Channel, Event, Piece, WireFormat, as_json, compact, with_values
+from weaver.rewrite.labels import LOOKBEHIND, Edit, Labels, edited, shifted
 
-_ERROR = Event(closes=True, failed=True)
+_ERROR = Event(closes=[()], failed=True)
+_OFFSETS = "start_index", "end_index", "index"
+
+
+class Answer(NamedTuple):
+    """A text for the user as the model wrote it, and the edits that give the client's."""
+
+    text: str
+    edits: Sequence[Edit]
 
 
 @dataclass(slots=True)
-class _Answer:
-    """One that is being streamed."""
+class _Waiting:
+    """An event that is not yet passed on. It keeps its bytes unless a text in it changes."""
 
-    citations: Citations
-    pieces: list[str]  # as the model wrote them
-    latest: Json  # the event with the last of those
+    raw: bytes
+    fields: Json | None = None
+    notes: Sequence[tuple[Channel, Json]] = ()
+    unsettled: int = 0  # of its pieces
+    changed: bool = False
+
+
+@dataclass(slots=True)
+class _Text:
+    """One that comes in pieces. A piece waits while it may hold the start of a label."""
+
+    answers: bool = False
+    may_be_signed: bool = False
+    signed: bool = False
+    waiting: list[tuple[Piece, _Waiting]] = field(default_factory=list)
+    done: list[str] = field(default_factory=list)  # as the model wrote them
+    tail: str = ""  # the end of those
+    length: int = 0  # of those
+    edits: list[Edit] = field(default_factory=list)
+    held: bool = False  # whether it has a label, and waits to be shown signed or not
+
+    def settle(self, labels: Labels, ended: bool) -> None:
+        """Edit the pieces that nothing can change any more, and let their events go."""
+        if self.held and not (ended or self.signed):
+            return
+        olds = [piece.holder[piece.field] for piece, _ in self.waiting]
+        text = self.tail + "".join(olds)
+        start = len(self.tail)
+        ends = list(accumulate(map(len, olds), initial=start))
+        edits = [] if self.signed else labels.edits(text, start)
+        self.held = bool(edits) and self.may_be_signed and not ended
+        if self.held:
+            return
+        safe = len(text) if ended or self.signed else labels.settled(text, start)
+        while ends[-1] > safe or any(edit.start < ends[-1] < edit.end for edit in edits):
+            ends.pop()
+        edits = [edit for edit in edits if edit.end <= ends[-1]]
+        new = edited(text, edits)
+        spans = pairwise(shifted(ends, edits))
+        for (begin, end), old, (piece, event) in zip(spans, olds, self.waiting, strict=False):
+            piece.holder[piece.field] = new[begin:end]
+            event.changed |= new[begin:end] != old
+            event.unsettled -= 1
+        del self.waiting[: len(ends) - 1]
+        by = self.length - start
+        self.edits += (edit._replace(start=edit.start + by, end=edit.end + by) for edit in edits)
+        self.done.append(text[start : ends[-1]])
+        self.length += ends[-1] - start
+        self.tail = text[: ends[-1]][-LOOKBEHIND:]
 
 
 class Reply:
+    """Maps one reply, whole or streamed. One with none of weaver's labels keeps its bytes.
+
+    `indexes` has the client's `search_result_index` for each of the model's, unless they agree.
+    """
+
     def __init__(
-        self,
-        wire: WireFormat,
-        labels: Mapping[str, str],
-        quoted: Container[str],
-        hide_usage: bool,
-        forms: Sequence[Form] = COMMON,
+        self, wire: WireFormat, labels: Labels, indexes: Sequence[int], hide_usage: bool
     ) -> None:
-        """`labels` has the client's label for each of the model's. It is empty if none differs."""
-        self.cached: int | None = None
-        self.prompt: int | None = None
-        self.asked = time.perf_counter()
-        self.first_token: float | None = None  # seconds after that, in a stream
+        self.usage = Counts()
         self.started = False  # whether a token has come
         self.failed = False  # whether an error came before any
-        self._wire, self.stream = wire, wire.stream()
-        self.labels, self.hide_usage = labels, hide_usage
-        self.indexes: Sequence[int] = ()
-        """The client's `search_result_index` for each of the model's."""
-        self.on_id: Callable[[str], None] | None = None
-        """It is called once with the reply's id, before the client gets that."""
-        self._quoted, self._forms = quoted, forms
-        self._open: dict[Any, _Answer] = {}
-        self._number, self._added = 0, 0  # of the next event; and events that are our own
+        self.answers: list[Answer] = []  # those that have ended
+        self._wire = wire
+        self._stream = wire.stream()
+        self._labels = labels
+        self._indexes = indexes
+        self._hide_usage = hide_usage
+        self._texts: dict[Channel, _Text] = {}
+        self._open: dict[Channel, _Text] = {}
+        self._unread = deque[bytes]()
+        self._waiting = deque[_Waiting]()
+
+    @property
+    def may_change(self) -> bool:
+        return bool(self._labels or self._indexes)
+
+    def unmapped(self) -> "Reply":
+        """Return one to go on with after a fault, which still reads the usage."""
+        reply = Reply(self._wire, Labels({}), (), self._hide_usage)
+        reply.usage = self.usage
+        reply.started = self.started
+        return reply
 
     def whole(self, raw: bytes) -> bytes:
         self.started = True
-        if (reply := _object(raw)) is None:
+        reply = json_object(raw)
+        if reply is None:
             return raw
-        self.prompt, self.cached = read_usage(reply)
-        self._tell_id(reply)
-        changed = sum(map(self._map_whole, self._wire.texts(reply))) + self._map_indexes(reply)
-        return compact(reply) if changed else raw
+        self.usage = read_usage(reply)
+        changed = self._map_wholes(self._wire.pieces(reply) if self._labels else ())
+        mapped = self._with_indexes(reply)
+        return compact(mapped) if changed or mapped is not reply else raw
 
-    def feed(self, data: bytes) -> bytes:
-        """Return the events of a stream that are now complete."""
-        return b"".join(map(self._event, self.stream.feed(data)))
-
-    def finish(self) -> bytes:
-        if _object(self.stream.data(rest := bytes(self.stream.pending))) is None:
-            return self._held(self._open) + rest
-        rest, held = self._event(rest), self._held(self._open)
-        return rest + self.stream.end + held if rest and held else rest + held
-
-    def _event(self, raw: bytes) -> bytes:
-        counts = any(map(raw.__contains__, self._wire.usage_marks))
-        if self.started and not (self.labels or counts or self.indexes or self.on_id):
-            return raw
-        if (fields := _object(data := self.stream.data(raw))) is None:
-            return self._held(self._open) + raw if data.strip() == self.stream.done else raw
-        if counts and (usage := read_usage(fields)).cached is not None:
-            self.prompt, self.cached = usage
-        self._tell_id(fields)
-        event = _ERROR if fields.get("error") else self._wire.event(fields)
-        if self.hide_usage and event.usage_only:
-            return b""
-        self.failed |= event.failed and not self.started
-        if event.token and not self.started:
-            self.started, self.first_token = True, time.perf_counter() - self.asked
-        held = self._held(self._open if event.closes else (text.answer for text in event.repeats))
-        changed = [
-            *(self._map_piece(text, fields) for text in event.texts),
-            *map(self._map_whole, event.repeats),
-            *(self._map_note(*note) for note in event.notes),
-            self._map_indexes(fields),
-            self._renumber(fields),
-        ]
-        return held + (self.stream.with_data(raw, compact(fields)) if any(changed) else raw)
-
-    def _tell_id(self, fields: Json) -> None:
-        if (tell := self.on_id) and (id_ := self._wire.id_in(fields)):
-            self.on_id = None
-            tell(id_)
-
-    def _map_piece(self, text: Text, event: Json) -> bool:
-        if not (self.labels and isinstance(old := text.holder.get(text.field) or "", str)):
-            return False
-        if (answer := self._open.get(text.answer)) is None:
-            citations = Citations(self.labels, self._quoted, self._forms)
-            answer = self._open[text.answer] = _Answer(citations, [], event)
-        answer.pieces.append(old)
-        answer.latest = event
-        if (new := answer.citations.feed(old, text.last)) != old:
-            text.holder[text.field] = new
-        return new != old
-
-    def _map_whole(self, text: Text) -> bool:
-        """This gives what the pieces did, since the scanner does not mind how a text is cut."""
-        if not (self.labels and isinstance(old := text.holder.get(text.field), str)):
-            return False
-        if (new := mapped(old, self.labels, self._quoted, self._forms)) != old:
-            text.holder[text.field] = new
-            offsets.shift(text.notes, old, new)
-        return new != old
-
-    def _map_note(self, answer: Any, note: Json) -> bool:
-        old = "".join(self._open[answer].pieces) if answer in self._open else ""
-        return offsets.shift([note], old, mapped(old, self.labels, self._quoted, self._forms))
-
-    def _map_indexes(self, fields: Json) -> bool:
-        changed = False
-        for citation in self._wire.cited(fields) if self.indexes else ():
-            if 0 <= (old := citation["search_result_index"]) < len(self.indexes):
-                citation["search_result_index"] = self.indexes[old]
-                changed |= self.indexes[old] != old
-        return changed
-
-    def _renumber(self, fields: Json) -> bool:
-        """Make room for the events that were added."""
-        if not (counter := self._wire.counter) or type(fields.get(counter)) is not int:
-            return False
-        fields[counter] += self._added
-        self._number = fields[counter] + 1
-        return self._added > 0
-
-    def _held(self, ending: Iterable[Any]) -> bytes:
-        """End those answers, with events for text that was held in case it began a citation."""
+    def feed(self, data: bytes, last: bool = False) -> bytes:
+        """Take more of a stream. Return the events that can be passed on."""
+        self._unread += self._stream.feed(data)
+        if last and self._stream.pending:
+            self._unread.append(bytes(self._stream.pending))
+            self._stream.pending.clear()
+        while self._unread:
+            self._waiting.append(_Waiting(self._unread.popleft()))
+            self._read(self._waiting[-1])
+        if last:
+            self._close([()])
         events = []
-        for key in list(ending):
-            if (answer := self._open.pop(key, None)) and (text := answer.citations.feed("", True)):
-                if (counter := self._wire.counter) and counter in answer.latest:
-                    answer.latest[counter] = self._number
-                    self._number, self._added = self._number + 1, self._added + 1
-                events.append(self._wire.text_event(answer.latest, key, text))
+        for event in self._waiting:
+            if event.unsettled:
+                break
+            events.append(self._written(event))
+        for _ in events:
+            self._waiting.popleft()
         return b"".join(events)
 
+    def unsent(self) -> bytes:
+        """Return what it was fed and has not passed on, as the upstream sent it."""
+        return b"".join(
+            [*(event.raw for event in self._waiting), *self._unread, self._stream.pending]
+        )
 
-def _object(raw: bytes) -> Json | None:
+    def _read(self, waiting: _Waiting) -> None:
+        counts = any(map(waiting.raw.__contains__, self._wire.usage_marks))
+        if self.started and not (self._labels or self._indexes or counts):
+            return
+        data = self._stream.data(waiting.raw)
+        fields = waiting.fields = json_object(data)
+        if fields is None:
+            self._close([()] if data.strip() == self._stream.done else [])
+            return
+        if counts and (usage := read_usage(fields)).cached is not None:
+            self.usage = usage
+        event = _ERROR if fields.get("error") else self._wire.event(fields)
+        if self._hide_usage and event.usage_only:
+            waiting.raw = b""
+        self.failed |= event.failed and not self.started
+        self.started |= event.token
+        if self._labels:
+            self._map(event, waiting)
+
+    def _map(self, event: Event, waiting: _Waiting) -> None:
+        if event.may_sign:
+            self._text(event.may_sign).may_be_signed = True
+        if event.signs:
+            self._text(event.signs).signed = True
+            self._text(event.signs).settle(self._labels, ended=False)
+        streamed = [each for each in event.pieces if isinstance(each.holder[each.field], str)]
+        for piece in streamed:
+            text = self._text(piece.channel)
+            text.answers = piece.answers
+            text.waiting.append((piece, waiting))
+            waiting.unsettled += 1
+            text.settle(self._labels, ended=False)
+        self._close(event.closes)
+        at_once = [each for each in event.pieces if not isinstance(each.holder[each.field], str)]
+        wholes = [piece._replace(answers=False) for piece in (*event.wholes, *at_once)]
+        waiting.changed |= self._map_wholes(wholes)
+        waiting.notes = [*event.notes, *((p.channel, n) for p in streamed for n in p.notes)]
+
+    def _text(self, channel: Channel) -> _Text:
+        if channel not in self._texts:
+            self._texts[channel] = _Text()
+        self._open[channel] = self._texts[channel]
+        return self._texts[channel]
+
+    def _close(self, starts: Sequence[Channel]) -> None:
+        for start in starts:
+            for channel in [each for each in self._open if each[: len(start)] == start]:
+                text = self._open.pop(channel)
+                text.settle(self._labels, ended=True)
+                if text.answers:
+                    self.answers.append(Answer("".join(text.done), text.edits))
+
+    def _map_wholes(self, pieces: Iterable[Piece]) -> bool:
+        """Tell whether any has changed. Some APIs give a call's arguments as an object."""
+        changed = False
+        for piece in pieces:
+            value = piece.holder[piece.field]
+            old = value if isinstance(value, str) else as_json(value)
+            edits = self._labels.edits(old)
+            if piece.answers and isinstance(value, str):
+                self.answers.append(Answer(old, edits))
+            if edits:
+                new = edited(old, edits)
+                piece.holder[piece.field] = new if isinstance(value, str) else json.loads(new)
+                _shift(piece.notes, edits)
+                changed = True
+        return changed
+
+    def _with_indexes(self, fields: Json) -> Json:
+        cited = self._wire.citations(fields) if self._indexes else {}
+        known = {path: old for path, old in cited.items() if 0 <= old < len(self._indexes)}
+        changes = {path: self._indexes[old] for path, old in known.items()}
+        return with_values(fields, changes) if changes != known else fields
+
+    def _written(self, event: _Waiting) -> bytes:
+        if event.fields is None or not event.raw:
+            return event.raw
+        for channel, note in event.notes:
+            event.changed |= channel in self._texts and _shift([note], self._texts[channel].edits)
+        mapped = self._with_indexes(event.fields)
+        if event.changed or mapped is not event.fields:
+            return self._stream.with_data(event.raw, compact(mapped))
+        return event.raw
+
+
+def _shift(notes: Sequence[Json], edits: Sequence[Edit]) -> bool:
+    """Keep annotations on their words. Tell whether any has moved."""
+    places = [(note, name) for note in notes for name in _OFFSETS if type(note.get(name)) is int]
+    old = [note[name] for note, name in places]
+    new = shifted(old, edits)
+    for (note, name), offset in zip(places, new, strict=True):
+        note[name] = offset
+    return new != old
+
+
+def json_object(raw: bytes) -> Json | None:
     try:
         value = json.loads(raw)
     except (ValueError, RecursionError):

@@ -1,203 +1,321 @@
-"""From a client's request to the one that goes upstream."""
+"""From a client's request to the one that goes upstream, and all that follows from sending it."""
 
-import contextlib
-import json
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from weaver.errors import PassThroughError
+from weaver.errors import SettingsError
 from weaver.formats import templating
-from weaver.formats.turns import Turn
-from weaver.formats.wire import Json, WireFormat
+from weaver.formats.content import markers_in
+from weaver.formats.providers import SALTED
+from weaver.formats.transcript import Json, Transcript
+from weaver.formats.usage import Counts
+from weaver.formats.wire import WireFormat
 from weaver.planner.aside import WEAVING, Phase
-from weaver.planner.decision import FullPrompt
-from weaver.planner.plan import Plan, decision_of
-from weaver.rewrite import advice, conversation
+from weaver.planner.decision import Decision, FullPrompt
+from weaver.planner.plan import decision_of
+from weaver.planner.stats import Stats
 from weaver.rewrite import body as bodies
+from weaver.rewrite import field, recall, rendering
+from weaver.rewrite.advice import Advice
 from weaver.rewrite.finders import Finders
-from weaver.rewrite.following import Following, Prompt
-from weaver.rewrite.held import Held
 from weaver.rewrite.hosted import HostedTerms
+from weaver.rewrite.labels import Labels
 from weaver.rewrite.memory import Memory, digest
 from weaver.rewrite.outline import Outliner
-from weaver.rewrite.parts import Parts, Piece
-from weaver.rewrite.replies import Reply
-from weaver.rewrite.tenants import Caller as Caller
-from weaver.rewrite.tenants import Tenants, scope_of
-from weaver.rewrite.weaving import Job, Weaving
-from weaver.rewrite.writer import number
+from weaver.rewrite.recall import Allowed
+from weaver.rewrite.replies import Answer
+from weaver.rewrite.setbacks import Setbacks
+from weaver.rewrite.simulation import TokenFit, simulated
+from weaver.rewrite.steps import Rewritten, Steps
+from weaver.rewrite.tenants import Caller, Tenants, scope_of
+from weaver.rewrite.text import joined
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings
 from weaver.support.offloop import LIGHT
+from weaver.telemetry.baseline import Whole
 from weaver.telemetry.spans import figures
 
-KEY_HEADERS = "authorization", "x-api-key", "api-key"
-ID_HEADER = "x-request-id"
-HEADER = "x-weaver"
+
+class Incoming(NamedTuple):
+    """A client's request, as far as it could be read."""
+
+    wire: WireFormat
+    caller: Caller
+    raw: bytes
+    """Its own body, with the tenant's salt and without the field that is only for weaver."""
+    body: Json
+    scope: bytes | None
+    came: Transcript | None = None
+    reason: str = ""
+    """Why no step can take it, if none can."""
+
+    @property
+    def subject(self) -> Hashable:
+        """Stands for the caller and the model."""
+        return self.scope, repr(self.body.get("model"))
+
+    @property
+    def is_signed(self) -> bool:
+        return self.came is not None and any(turn.signed for turn in self.came.turns)
 
 
-@dataclass(slots=True)
-class Rewritten:
-    body: bytes
-    plan: Plan[Any]
-    parts: Parts
-    reply: Reply
-    """It takes the upstream's reply, and gives the client's."""
-    reason: str
-    """Why its ranked chunks had to keep their order, if they did."""
-    prompt: FullPrompt | None = None
+class Outgoing(NamedTuple):
+    """What the steps made of it."""
 
+    body: Json
+    rewritten: Rewritten
+    labels: Labels
+    indexes: Sequence[int]
+    labels_stay: str
+    """Why its labelled documents had to keep their order, if they did."""
+    hides_usage: bool
+    """Whether its stream is asked for a usage that the client did not ask for."""
+    is_changed: bool
+    """Whether a step has changed its prompt."""
 
-def asks_off(header: str | None) -> bool:
-    return "off" in map(str.strip, (header or "").lower().split(","))
+    @property
+    def decision(self) -> Decision | None:
+        return decision_of(self.rewritten.planned.plan)
 
 
 class Rewriter:
-    """Any thread may call it."""
+    """Joins the steps to one engine's planner, store and counters. It is safe to share.
 
-    def __init__(self, runtime: Runtime, own: ProxySettings) -> None:
-        self._runtime, self._memory = runtime, Memory(runtime.store)
-        self._finders = Finders(own.preset, own.tag, own.tool)
-        self._held = Held(self._memory, self._finders)
-        self._weaving = Weaving(runtime, own, self._finders, self._memory)
-        self.advice, self._following = self._weaving.advice, Following(runtime)
-        self.terms, self.tenants = HostedTerms(runtime), Tenants(runtime, own)
-        self._outliner = Outliner(runtime, own, self._finders) if runtime.settings.trace else None
+    An `Exchange` takes each request through it.
+    """
 
-    def rewrite(
-        self,
-        wire: WireFormat,
-        raw: bytes,
-        caller: Caller,
-        avoid: Sequence[str],
-        usage: bool,
-        off: bool = False,
-    ) -> Rewritten:
-        """Plan the last run of chunks, and write the earlier ones as they were written before.
+    def __init__(self, runtime: Runtime, settings: ProxySettings) -> None:
+        self.faults = runtime.faults
+        self.advice = Advice(settings)
+        self.terms = HostedTerms(runtime)
+        self.tenants = Tenants(settings, self._takes_salt, runtime.cache_salt)
+        self.setbacks = Setbacks()
+        self.abandoned = deque[Callable[[], None]]()
+        """Settles replies that were dropped. The garbage collector may close one while its thread
+        holds the planner's lock, so closing only adds it here."""
+        self._runtime = runtime
+        self._settings = settings
+        self._finders = Finders(settings.preset, settings.tag, settings.tool)
+        self._memory = Memory(runtime.store)
+        self._steps = Steps(runtime.items, self._memory, lambda: runtime.counts_exactly)
+        self._fit = TokenFit()
+        self._outliner = Outliner(runtime.trace, runtime.given, settings) if runtime.trace else None
+        runtime.state.listeners.append(self.setbacks)
 
-        With `usage`, a stream is asked to report it. With `off`, the request passes through,
-        unless it continues a history whose labels must still be mapped.
-        """
-        body: Json = {}
-        came, start = None, time.perf_counter()
-        try:
-            body = bodies.parse(raw)
-            came = self._following.read(wire, body)
-            scope = scope_of(caller, body.get("cache_salt"))
-            if off and not self._held.is_renumbered(scope, wire.continues(body)):
-                raise PassThroughError("off")
-            request = self._rewritten(wire, raw, dict(body), caller, avoid, usage, came)
-        except PassThroughError as error:
-            self.advice.left_alone(*error.args)
-            if self._outliner:
-                self._outliner.note(wire, raw, caller, error.args[0], None)
-            if salt := self.tenants.salt(wire, body, caller, woven=error.args == ("off",)):
-                error.body = bodies.without_field(body | salt) or bodies.dumps(
-                    body | salt, len(raw)
-                )
-                came = came and self._following.read(wire, body | salt)
-            elif bodies.FIELD in body:  # it is read again, since its turns may have been written
-                error.body = bodies.without_field(bodies.parse(raw))
-            self._following.see(scope_of(caller, None), salt or body)
-            error.served = partial(self._following.passed, came)
-            raise
-        request.reply.asked = start
-        if request.reason:
-            self.advice.left_alone(request.reason)
-        if self._outliner and avoid:
-            self._outliner.skip(decision_of(request.plan))
-        elif self._outliner:
-            self._outliner.note(wire, raw, caller, request.reason, decision_of(request.plan))
-        return request
+    def check_engine(self) -> None:
+        """Refuse at the start what could serve no request. An engine that is down may come."""
+        runtime = self._runtime
+        if self.tenants.strict and not runtime.given.url:
+            raise SettingsError("strict_tenants: it needs the URL of vLLM or SGLang in `engine`")
+        if self.tenants.strict and runtime.lookup.server and runtime.engine_kind not in SALTED:
+            raise SettingsError(
+                "strict_tenants: the engine is not vLLM or SGLang, so takes no salt"
+            )
 
     def work(self, raw: bytes) -> int:
         """Return the size for `off_loop`. A user's scorer may be slow, however short the text."""
-        return max(len(raw), LIGHT + 1) if self._runtime.settings.scorer is not None else len(raw)
+        return max(len(raw), LIGHT + 1) if self._settings.scorer is not None else len(raw)
 
-    def record(self, request: Rewritten) -> None:
-        """Note that it is being sent."""
-        self._weaving.ordering.record(request.plan, request.parts, request.prompt)
+    def admit(self, wire: WireFormat, raw: bytes, caller: Caller) -> Incoming:
+        """Salt a request. This comes before all else, so that no fault can lose the salt."""
+        self._settle_abandoned()
+        parsed = bodies.parse(raw)
+        salt = self.tenants.salt(wire, raw, parsed, caller)
+        scope = scope_of(caller, parsed.body.get("cache_salt"))
+        body = parsed.body | salt
+        if field.NAME in body or not salt.keys().isdisjoint(parsed.body):
+            raw = bodies.dumps(field.without(body), len(raw))
+        else:
+            raw = bodies.with_fields(raw, salt)
+        return Incoming(wire, caller, raw, body, scope, reason=parsed.reason)
 
-    def observe(self, request: Rewritten) -> None:
-        reply = request.reply
-        self._runtime.items.report(request.plan, reply.cached, reply.prompt, reply.first_token)
-        if reply.prompt and (decision := decision_of(request.plan)):
-            self._following.observed(decision, reply.prompt)
+    def read(self, request: Incoming) -> Incoming:
+        """Give it its transcript, with the documents found."""
+        came = request.reason or rendering.parse(request.wire, request.body, request.scope)
+        if isinstance(came, str):
+            return request._replace(reason=came)
+        if request.wire.is_held(request.body):
+            return request._replace(came=came, reason="held")
+        listed = field.find(came, request.body, self._memory)
+        if isinstance(listed, str):
+            return request._replace(came=came, reason=listed)
+        came, reason = self._finders.find(came, listed)
+        return request._replace(came=came, reason=reason)
 
-    def verdict(self, request: Rewritten) -> str:
+    def rewrite(self, request: Incoming, avoid: Sequence[str], labels_stay: str) -> Outgoing:
+        """Take a request that has documents. Nothing knows of the result until it is recorded."""
+        wire, came, body = request.wire, request.came, field.without(request.body)
+        assert came is not None
+        self.terms.see(body.get("model"))
+        phase = self._phase(request)
+        is_off = self._runtime.items.is_off(phase)
+        is_labelled = any(run.labelled for _, run in came.runs())
+        allowed = Allowed(
+            off=is_off,
+            references=self._settings.references,
+            chunks_first=self._settings.layout == "chunks_first" and self._may_move(wire, body),
+            labels_stay=(labels_stay or self._why_labels_stay(request)) if is_labelled else "",
+        )
+        opening = wire.opening_tokens
+        rewritten = self._steps.rewrite(came, allowed, request.scope, opening, avoid, phase)
+        new, indexes = rendering.render(wire, body, rewritten.prompt)
+        is_changed = new is not body
+        usage = wire.ask_for_usage(body) if self._wants_usage(request, is_changed) else {}
+        labels = Labels.of(rewritten.prompt)
+        kept = allowed.labels_stay
+        return Outgoing(new | usage, rewritten, labels, indexes, kept, bool(usage), is_changed)
+
+    def record(self, request: Incoming, sent: Outgoing) -> None:
+        """Note that the steps' result is being sent."""
+        decision = sent.decision
+        if decision and self._runtime.baseline:
+            self._follow(request, sent, decision)
+        if decision and self._outliner:
+            self._outliner.claim(decision, sent.rewritten.prompt)
+        tokens = None
+        if (messages := request.wire.chat_messages(sent.body)) is not None:
+            rest = sent.body.get("cache_salt"), templating.for_tokenize(sent.body)
+            tokens = FullPrompt(messages, sent.body.get("tools") or (), *rest)
+        self._steps.record(sent.rewritten, tokens)
+        field.remember(sent.rewritten.came, request.body, self._memory)
+
+    def note(self, request: Incoming, sent: Outgoing | None) -> None:
+        """Advise on a request and write it to the trace, once however often it is tried."""
+        reason = sent.labels_stay if sent else request.reason
+        self.advice.left_alone(reason)
+        came = sent.rewritten.came if sent else request.came
+        if came is None:
+            return
+        self.advice.consider(came)
+        if self._outliner:
+            is_salted = bool(request.caller.tenant or request.body.get("cache_salt"))
+            caller = request.caller.request, request.scope, is_salted
+            decision = sent and sent.decision
+            self._outliner.write(came, *caller, reason, self._runtime.settings, decision)
+
+    def observe(self, sent: Outgoing, usage: Counts, first_token: float | None) -> None:
+        plan = sent.rewritten.planned.plan
+        self._runtime.items.report(plan, usage.cached, usage.prompt, first_token)
+        length = sent.decision.memo.get("length") if sent.decision else None
+        if length and usage.prompt:
+            self._fit.learn(length, usage.prompt)
+
+    def remember(self, request: Incoming, sent: Outgoing, answer: Answer) -> None:
+        """Keep where an answer had weaver's labels, and count it if it cites wrongly."""
+        if answer.edits:
+            self._memory.keep(*recall.offsets(sent.rewritten.came, *answer))
+        wrongly = sent.labels.is_miscited(answer.text, request.raw.decode(errors="ignore"))
+        if wrongly or answer.edits:
+            self.setbacks.cited(request.subject, wrongly)
+
+    def cancel(self, sent: Outgoing) -> None:
+        self._runtime.items.cancel(sent.rewritten.planned.plan)
+
+    def take_back(self, sent: Outgoing) -> None:
+        """The upstream has taken the client's own request in its place."""
+        self._steps.take_back(sent.rewritten)
+
+    def passed(self, request: Incoming) -> None:
+        """The upstream has taken a request that has no plan, which the baseline still follows."""
+        baseline = self._runtime.baseline
+        if baseline and request.came:
+            salt = repr(request.body.get("cache_salt"))
+            prompt = simulated(request.came, salt, request.wire.opening_tokens, self._fit)
+            self._runtime.state.change(baseline.passed, prompt.request)
+
+    def is_unbound(self, request: Incoming) -> bool:
+        """Tell whether the conversation's signed reasoning has needed the provider's remedy."""
+        return request.is_signed and self._memory.get(_first_signature(request)) is not None
+
+    def unbind(self, request: Incoming) -> None:
+        self._memory.keep(_first_signature(request), ())
+
+    def verdict(self, sent: Outgoing) -> str:
         """Return the reply's header, once the request is recorded."""
-        if (decision := decision_of(request.plan)) is None:
-            return "held" if request.reason == "held" else "error"
-        if decision.phase.aside or self._runtime.settings.shadow:
+        decision = sent.decision
+        if decision is None:
+            return "error"
+        if decision.phase.aside or self._settings.shadow:
             return decision.phase.aside or "shadow"
-        told = figures(decision) | ({"kept": request.reason} if request.reason else {})
-        if self._following.is_shared:
+        told = figures(decision) | ({"kept": sent.labels_stay} if sent.labels_stay else {})
+        if self.tenants.share_the_cache:
             told.pop("saved_tokens", None)
         return "; ".join(["woven", *(f"{name}={value}" for name, value in told.items())])
 
+    def stats(self) -> Stats:
+        self._settle_abandoned()
+        return self._runtime.state.stats()
+
     def close(self) -> None:
-        self._weaving.ordering.close()
+        self._settle_abandoned()
+        self._steps.close()
+        self._runtime.close()
 
-    def _rewritten(
-        self,
-        wire: WireFormat,
-        raw: bytes,
-        body: Json,
-        caller: Caller,
-        avoid: Sequence[str],
-        usage: bool,
-        came: Prompt | None,
-    ) -> Rewritten:
-        changed, field = bodies.FIELD in body, body.pop(bodies.FIELD, None)
-        scope, setting = scope_of(caller, body.get("cache_salt")), wire.setting(body)
-        tools = json.dumps(setting["tools"]) if "tools" in setting else ""
-        # Options can change within a conversation, which is still remembered by its `setting`.
-        start = number(wire.name, setting | templating.options(body))
-        parts = Parts(self._runtime, [Piece(start, tools)])
-        turns, stored = wire.turns(body), wire.is_stored(body)
-        before = [turn.text for turn in turns]
+    def _settle_abandoned(self) -> None:
+        while self.abandoned:
+            try:
+                settle = self.abandoned.popleft()
+            except IndexError:  # another thread was first
+                return
+            settle()
 
-        if (previous := wire.continues(body)) is not None:
-            reply = Reply(wire, self._held.continued(scope, previous, turns), (), False)
-            request = Rewritten(raw, Plan([], [], 0), parts, reply, "held")
-        else:
-            self._look_for_a_tool(turns)
-            context = digest(scope, wire.name, setting)
-            talk = conversation.read(turns, context, field, self._finders, self._memory)
-            self.advice.found_chunks()
-            self.terms.see(body.get("model"))
-            job = Job(wire, body, scope, parts, avoid, len(raw) > LIGHT, self._phase(turns))
-            plan, reply, reason = self._weaving.weave(
-                talk, job, stored and self._held.is_used(scope)
-            )
-            request = Rewritten(raw, plan, parts, reply, reason)
-        if reply.labels and stored:
-            reply.on_id = partial(self._held.remember, scope, reply.labels)
+    def _takes_salt(self) -> bool:
+        if self._runtime.given.url:
+            self._runtime.lookup.wake()
+        return self._runtime.engine_kind in SALTED
 
+    def _phase(self, request: Incoming) -> Phase:
+        if request.caller.off:
+            return Phase("off")
+        schedule = self._runtime.items.schedule
+        phase = schedule.phase() if schedule else WEAVING
+        is_paused = not phase.aside and self.setbacks.is_paused("rewriting", request.subject)
+        return Phase("paused") if is_paused else phase
+
+    def _why_labels_stay(self, request: Incoming) -> str:
+        if not self._settings.relabel:
+            return "setting"
+        if self.setbacks.is_paused("relabelling", request.subject):
+            return "miscited"
+        return request.wire.why_labels_stay(request.body)
+
+    def _may_move(self, wire: WireFormat, body: Json) -> bool:
+        """A hosted API that caches at markers has none after moved documents. And some engines
+        have reported that they cache nothing.
+        """
+        runtime = self._runtime
+        replicas = runtime.state.cluster.replicas
+        if not wire.opening_tokens or all(replica.feedback.silent for replica in replicas):
+            return False
+        is_recognised = runtime.lookup.server is not None and runtime.engine_kind != "server"
+        return is_recognised or not _has_markers(body)
+
+    def _wants_usage(self, request: Incoming, is_changed: bool) -> bool:
+        """A request that no step has changed keeps its bytes, unless the operator is measuring."""
+        measures = self._settings.shadow or self._settings.holdout > 0
         # llama.cpp tells its hits unasked, in fields that would move to the hidden event.
-        asks = usage and self._runtime.engine_kind != "llama.cpp"
-        reply.hide_usage = bool(asked := wire.ask_for_usage(body) if asks else {})
-        extra = asked | self.tenants.salt(wire, body, caller, woven=True)
-        if changed or extra or reply.indexes or before != [turn.text for turn in turns]:
-            request.body = bodies.dumps(body := body | extra, len(raw))
-        if came and (decision := decision_of(request.plan)):
-            sent = came if request.body is raw else self._following.read(wire, body)
-            self._following.see(scope_of(caller, None), body)
-            self._following.planned(decision, came, sent or came)
-        if (messages := wire.chat_messages(body)) is not None:
-            rest = body.get("cache_salt"), templating.for_tokenize(body)
-            request.prompt = FullPrompt(messages, body.get("tools") or (), *rest)
-        return request
+        if self._runtime.engine_kind == "llama.cpp" or request.caller.off:
+            return False
+        is_paused = self.setbacks.is_paused("asking for usage", request.subject)
+        return (is_changed or measures) and not is_paused
 
-    def _phase(self, turns: list[Turn]) -> Phase:
-        """A signed history must go as it went before, or the provider refuses it."""
-        phase = schedule.phase() if (schedule := self._runtime.items.schedule) else WEAVING
-        return WEAVING if phase.aside and any(turn.signed for turn in turns) else phase
+    def _follow(self, request: Incoming, sent: Outgoing, decision: Decision) -> None:
+        """Show the baseline both prompts. What a tenant's salt costs is not held against weaver."""
+        assert request.came is not None
+        rest = repr(request.body.get("cache_salt")), request.wire.opening_tokens, self._fit
+        came = simulated(request.came, *rest)
+        after = simulated(sent.rewritten.prompt, *rest) if sent.is_changed else came
+        decision.memo["whole"] = Whole(came.request, after.request)
+        decision.memo["length"] = after.length
 
-    def _look_for_a_tool(self, turns: list[Turn]) -> None:
-        with contextlib.suppress(PassThroughError):
-            if turns and self._finders.is_overlooked(turns[-1]):
-                self.advice.would_help(advice.TOOL, turns[-1].tool)
+
+def _has_markers(body: Json) -> bool:
+    holders: list[Any] = [[body], *body.values()]
+    return any(any(markers_in(each)) for each in holders)
+
+
+def _first_signature(request: Incoming) -> bytes:
+    assert request.came is not None
+    turn = next(turn for turn in request.came.turns if turn.signed)
+    return digest("unbound", request.came.context, text=joined(turn.before))

@@ -1,80 +1,94 @@
-"""Tells an application's own words from its user's, in the text around a run of chunks."""
+"""The step that tells an application's own words from its user's, around a run of documents."""
 
-import re
-from itertools import islice
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from weaver.rewrite.conversation import Conversation, Message
-from weaver.rewrite.finders.checks import has_words
+from weaver.formats.transcript import Part, Run, Transcript, Turn, words_of
+from weaver.rewrite.finders.finder import has_words
 from weaver.rewrite.memory import Recent
 
-_LINES = 256
-"""Only so many lines are learned, of those that have a digit and so could hold a label."""
-_DIGIT = re.compile(r"\d")
+_NEVER_SHARED = 16
+"""After so many requests in a row that each began in a new way, the next is expected to."""
 
 
-class _Followers(NamedTuple):
-    """What has come after the chunks, in the requests that begin in one way."""
+class _Sighting(NamedTuple):
+    """One text, and what stood beside it."""
 
-    first: int
-    varied: bool
-    common: frozenset[int]  # the lines that were in every one
+    text: Hashable
+    beside: int
 
 
-class Sides(NamedTuple):
-    """The text before and after a message's chunks, and whether each is a template's."""
-
-    before: str
-    after: str
-    template_before: bool
-    template_after: bool
+class _Sightings(NamedTuple):
+    before: _Sighting  # in the run's turn, with what comes after the run
+    after: _Sighting
+    prefix: _Sighting  # the whole prompt as far as the run, with its documents
 
 
 class Templates:
-    """Text is a template's once it has stayed the same while the text on the other side changed."""
+    """Text is a template's once it has stayed the same while the text beside it changed."""
 
     def __init__(self) -> None:
-        self._followers, self._leaders = Recent[_Followers](), Recent[tuple[int, bool]]()
+        self._seen = Recent[tuple[int, bool]](12_288)  # the first beside it, and whether others
+        self._new_starts = Recent[int]()  # in a row, by context
 
-    def learn(self, talk: Conversation) -> None:
-        written = [
-            each for each in talk.messages if each.turn.instructs or each.turn.role == "user"
-        ]
-        if (message := next((each for each in reversed(written) if each.block), None)) is None:
-            return
-        before, after = _around(message)
-        start, end = hash((talk.context, before)), hash((talk.context, after))
-        first, varied = self._leaders.get(end) or (start, False)
-        self._leaders.put(end, (first, varied or first != start))
-        if message.turn.instructs:  # the question is further on
-            later = written[written.index(message) + 1 :]
-            rest = (each.turn.text for each in later if each.turn.instructs or each is later[-1])
-            after = "\n".join([after, *rest])
-        own = frozenset(map(hash, islice(filter(_DIGIT.search, after.split("\n")), _LINES)))
-        first, varied, common = self._followers.get(start) or (hash(after), False, own)
-        self._followers.put(start, _Followers(first, varied or first != hash(after), common & own))
+    def recognise(self, prompt: Transcript) -> Transcript:
+        """Say of each run what stands around it."""
+        runs: dict[int, Run] = {}
+        starts_vary = (self._new_starts.get(prompt.context) or 0) >= _NEVER_SHARED
+        for index, run, sightings in _sightings(prompt):
+            turn = prompt.turns[index]
+            is_template = run.after_template or self._is_constant(sightings.before)
+            run = run._replace(
+                after_template=is_template and any_words(turn.after),
+                before_template=self._is_constant(sightings.after),
+            )
+            is_first = not runs and not is_preceded(prompt.turns, index, run)
+            shared = self._is_constant(sightings.prefix) or (is_first and not starts_vary)
+            runs[index] = run._replace(shared=shared)
+        return prompt.with_runs(runs)
 
-    def sides(self, talk: Conversation, message: Message) -> Sides:
-        before, after = _around(message)
-        seen = self._followers.get(hash((talk.context, before)))
-        known = bool(message.block and message.block.after_template) or bool(seen and seen.varied)
-        _, follows = self._leaders.get(hash((talk.context, after))) or (0, False)
-        return Sides(before, after, known and has_words(after), follows)
+    def learn(self, prompt: Transcript) -> None:
+        """Take a prompt whose turns are named, and have not been changed."""
+        every = list(_sightings(prompt))
+        for index, run, sightings in every[:1]:
+            if not is_preceded(prompt.turns, index, run):
+                is_new = self._seen.get(sightings.prefix.text) is None
+                count = self._new_starts.get(prompt.context) or 0
+                self._new_starts.put(prompt.context, count + 1 if is_new else 0)
+        for _, _, sightings in every[-1:]:
+            for sighting in sightings:
+                first, _ = self._seen.get(sighting.text) or (sighting.beside, False)
+                self._seen.put(sighting.text, (first, self._is_constant(sighting)))
 
-    def not_constant(self, talk: Conversation, run: Message, text: str, instructs: bool) -> str:
-        """Return text that follows a `run` of chunks, less the lines that are a template's.
-
-        Instructions are taken for one until a request comes without them.
-        """
-        seen = self._followers.get(hash((talk.context, _around(run)[0])))
-        if seen is None:
-            return "" if instructs else text
-        common = seen.common if seen.varied or instructs else frozenset()
-        lines = (line for line in text.split("\n") if hash(line) not in common)
-        return "\n".join(filter(_DIGIT.search, lines) if instructs else lines)
+    def _is_constant(self, sighting: _Sighting) -> bool:
+        first, varied = self._seen.get(sighting.text) or (sighting.beside, False)
+        return varied or first != sighting.beside
 
 
-def _around(message: Message) -> tuple[str, str]:
-    assert message.block is not None
-    start, end = message.block.span
-    return message.turn.text[:start], message.turn.text[end:]
+def _sightings(prompt: Transcript) -> Iterator[tuple[int, Run, _Sightings]]:
+    for index, run in prompt.runs():
+        turn = prompt.turns[index]
+        before = hash((prompt.context, "before", turn.before))
+        after = hash((prompt.context, "after", turn.after))
+        prefix = hash((prompt.turns[index - 1].name if index else b"", before))
+        documents = hash(tuple(each.text for each in run.documents))
+        sightings = _Sighting(before, after), _Sighting(after, before), _Sighting(prefix, documents)
+        yield index, run, _Sightings(*sightings)
+
+
+def any_words(parts: Sequence[Part]) -> bool:
+    return any(map(has_words, words_of(tuple(parts))))
+
+
+def asks_first(turn: Turn, run: Run) -> bool:
+    """Tell whether a user's turn has the question before its documents."""
+    ends_alike = run.before_template or not any_words(turn.after)
+    return turn.role == "user" and any_words(turn.before) and ends_alike and not run.after_template
+
+
+def is_preceded(turns: Sequence[Turn], index: int, run: Run) -> bool:
+    """Tell whether a user's words come before the run, so that its prefix is theirs alone."""
+    if any(turn.role == "user" for turn in turns[:index]):
+        return True
+    asks_next = any(turn.role == "user" for turn in turns[index + 1 : index + 2])
+    return asks_first(turns[index], run) and not asks_next

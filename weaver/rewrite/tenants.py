@@ -1,28 +1,36 @@
 """Keeps tenants apart in the engine's cache, by a `cache_salt`, or says that it cannot."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from weaver.errors import PassThroughError, RefusedError, SettingsError
-from weaver.formats.providers import SALTED
-from weaver.formats.wire import Json, WireFormat
-from weaver.rewrite import body as bodies
+from weaver.errors import RefusedError
+from weaver.formats.transcript import Json
+from weaver.formats.wire import WireFormat
+from weaver.rewrite.body import Parsed
 from weaver.rewrite.memory import digest
-from weaver.runtime import Runtime
 from weaver.settings import ProxySettings
 from weaver.support.faults import logger
 from weaver.support.threads import ForkSafeLock
 
 NO_CACHE = "/tokenize", "/detokenize", "/messages/count_tokens"
 """Routes that take a prompt, but neither read nor write the cache."""
-_ENGINE = "weaver has not recognised the engine as vLLM or SGLang"
-_HINT = "which takes the server's own URL, and WEAVER_API_KEY if it has a key"
+_ENGINE = (
+    "weaver has not recognised the engine as vLLM or SGLang, which takes the server's own URL, and"
+    " WEAVER_API_KEY if it has a key"
+)
+_UNREAD = {
+    "too_large": ("the body is too large to be read and salted", 413),
+    "too_deep": ("the body nests too deep to be read and salted", 400),
+}
 
 
 class Caller(NamedTuple):
+    """What a request's headers say."""
+
     key: str = ""
     tenant: str | None = None
     request: str | None = None  # its id for this request, which the trace file records
+    off: bool = False  # whether it asks weaver to stand aside
 
 
 def scope_of(caller: Caller, salt: object) -> bytes | None:
@@ -31,66 +39,68 @@ def scope_of(caller: Caller, salt: object) -> bytes | None:
 
 
 class Tenants:
-    def __init__(self, runtime: Runtime, own: ProxySettings) -> None:
-        self._runtime, self.strict = runtime, own.strict_tenants
-        self.header = next(iter(own.tenant_header), "X-Tenant-ID")
-        self._told, self._guard = set[str](), ForkSafeLock()
+    """`takes_salt` tells whether the engine is known to, and `salt_of` gives a scope's."""
 
-    def check_engine(self) -> None:
-        """Refuse at the start what could serve no request. An engine that is down may come."""
-        runtime = self._runtime
-        if self.strict and not runtime.given.url:
-            raise SettingsError("strict_tenants: it needs the URL of vLLM or SGLang in `engine`")
-        if self.strict and runtime.lookup.server and runtime.engine_kind not in SALTED:
-            raise SettingsError(
-                "strict_tenants: the engine is not vLLM or SGLang, so takes no salt"
-            )
+    def __init__(
+        self,
+        settings: ProxySettings,
+        takes_salt: Callable[[], bool],
+        salt_of: Callable[[Hashable], str | None],
+    ) -> None:
+        self.strict = settings.strict_tenants
+        self.header = next(iter(settings.tenant_header), "X-Tenant-ID")
+        self._takes_salt = takes_salt
+        self._salt_of = salt_of
+        self._told = set[str]()
+        self._unsalted = set[Hashable]()
+        self._guard = ForkSafeLock()
 
-    def salt(self, wire: WireFormat, body: Json, caller: Caller, woven: bool) -> Json:
-        """Return the field to add to a tenant's request, or warn that it goes without."""
-        if self.strict or not caller.tenant or body.get("cache_salt"):
+    @property
+    def share_the_cache(self) -> bool:
+        """Whether several callers do, so that one's saving tells of another's prompts."""
+        return len(self._unsalted) > 1
+
+    def salt(self, wire: WireFormat, raw: bytes, parsed: Parsed, caller: Caller) -> Json:
+        """Return the field to add to a request, whatever else happens to it. In strict mode, raise
+        `RefusedError` for one that cannot have it.
+        """
+        given = parsed.body.get("cache_salt") if parsed.body else b'"cache_salt"' in raw
+        if self.strict:
+            self._check(wire, parsed, caller)
+            # A client's own salt only divides its tenant's cache, so it cannot reach another's.
+            return {"cache_salt": self._salt_of(scope_of(caller, given or None))}
+        if given:
             return {}
-        if self._runtime.engine_kind not in SALTED:
-            self._warn(f"{_ENGINE}, {_HINT}")
-        elif not wire.salted:
+        if caller.tenant and not self._takes_salt():
+            self._warn(_ENGINE)
+        elif caller.tenant and not wire.salted:
             self._warn(f"{wire.path} takes none")
-        elif self._runtime.settings.shadow:
-            self._warn("shadow mode adds none")
-        elif not woven:
-            self._warn("a request that passes through gets none")
-        else:
-            return self._field(scope_of(caller, body.get("cache_salt")))
+        elif caller.tenant and (parsed.body or raw.rstrip().endswith(b"}")):
+            return {"cache_salt": self._salt_of(scope_of(caller, None))}
+        elif caller.tenant:
+            self._warn("its body is compressed, or not a JSON object")
+        if not self.share_the_cache:
+            self._unsalted.add(scope_of(caller, None))
         return {}
 
-    def admit(self, path: str, wire: WireFormat | None, raw: bytes, caller: Caller) -> bytes:
-        """Return the body with its salt, for strict mode, or raise RefusedError.
-
-        This comes before the rewriter, so nothing that happens there can lose the salt.
-        """
-        if not raw or path.endswith(NO_CACHE):
-            return raw
-        if wire is None or not wire.salted:
+    def check_route(self, path: str, raw: bytes) -> None:
+        """Take a request on a route that weaver does not read."""
+        if self.strict and raw and not path.endswith(NO_CACHE):
             raise refusal("weaver cannot salt a request on this route")
-        if self._runtime.engine_kind not in SALTED:
-            self._runtime.lookup.wake()
-            raise refusal(f"{_ENGINE}, {_HINT}", 503)
-        try:
-            body = bodies.parse(raw)
-        except PassThroughError as error:
-            if error.args == ("too_large",):
-                raise refusal("the body is too large to be read and salted", 413) from None
-            raise refusal("the body should be one JSON object, not compressed") from None
-        except bodies.TooDeepError:
-            raise refusal("the body nests too deep to be read and salted") from None
-        if not isinstance(given := body.get("cache_salt"), str | None):
+
+    def _check(self, wire: WireFormat, parsed: Parsed, caller: Caller) -> None:
+        if not wire.salted:
+            raise refusal("weaver cannot salt a request on this route")
+        if not self._takes_salt():
+            raise refusal(_ENGINE, 503)
+        if parsed.reason:
+            not_json = "the body should be one JSON object, not compressed", 400
+            raise refusal(*_UNREAD.get(parsed.reason, not_json))
+        given = parsed.body.get("cache_salt")
+        if not isinstance(given, str | None):
             raise refusal("cache_salt should be a string")
         if not (caller.tenant or given):
             raise refusal(f"the request needs the header {self.header}, or a cache_salt")
-        # A client's own salt only divides its tenant's cache, so it cannot reach another's.
-        return bodies.dumps(body | self._field(scope_of(caller, given or None)), len(raw))
-
-    def _field(self, scope: Hashable) -> Json:
-        return {"cache_salt": self._runtime.cache_salt(scope)}
 
     def _warn(self, cause: str) -> None:
         with self._guard.lock:

@@ -25,8 +25,8 @@ MAX_CHUNKS = 10_000
 """In one request of a trace."""
 LINE_START, LINE_END = f'{{"weaver_format":{FORMAT_VERSION},"time":', "]}"
 """By these a reader tells a line that a crash cut short from one that is wrong."""
-OUTLINE, WRITTEN = "outline", "trace"
-"""In a decision's `memo`: further fields for its line, and a mark once it needs no line."""
+WRITTEN = "trace"
+"""In a decision's `memo` once it needs no line: the id of that line, if it has one."""
 
 _REPORTS = 64
 """The engine's counts of earlier prompts that wait for the next line."""
@@ -57,9 +57,8 @@ class TraceFile(Listener):
     def recorded(self, decision: Decision, cache: CacheModel) -> Later:
         if WRITTEN in decision.memo:  # a retry is the same request
             return None
-        outline = decision.memo.pop(OUTLINE, {})
-        decision.memo[WRITTEN] = outline.get("id")
-        return partial(self.write, decision.retrieved, outline)
+        decision.memo[WRITTEN] = None
+        return partial(self.write, decision.retrieved, {})
 
     def observed(self, decision: Decision, cache: CacheModel) -> Later:
         """Only in shadow mode has the engine counted the prompt that the line describes."""

@@ -64,7 +64,7 @@ class Histogram(Counter[int]):
         return Spread(*(round(figure, 2) for figure in figures))
 
 
-class Lane:
+class Tally:
     """One planner, with a cache of its own."""
 
     def __init__(self, planner: Planner) -> None:
@@ -90,10 +90,10 @@ class Lane:
     def hit_rate(self) -> float:
         return share_saved(self.prompt, self.computed.sum())
 
-    def saving(self, baseline: "Lane") -> float:
+    def saving(self, baseline: "Tally") -> float:
         return share_saved(baseline.computed.sum(), self.computed.sum())
 
-    def outcome(self, baseline: "Lane") -> Outcome:
+    def outcome(self, baseline: "Tally") -> Outcome:
         return Outcome(
             self.saving(baseline),
             share_saved(baseline.computed.percentile(0.5), self.computed.percentile(0.5)),

@@ -1,4 +1,4 @@
-"""Server-sent events, cut so that those which are not changed keep their bytes."""
+"""Streamed replies, cut into events so that those which are not changed keep their bytes."""
 
 import re
 from itertools import pairwise
@@ -11,6 +11,8 @@ _DATA = re.compile(rb"(?:^(?:\xef\xbb\xbf)?|(?<=[\r\n]))data: ?([^\r\n]*)")
 
 
 class EventStream:
+    """Server-sent events."""
+
     content_type = "text/event-stream"
     done = b"[DONE]"
     """The data of an event that only ends the stream."""
@@ -36,3 +38,16 @@ class EventStream:
     def with_data(self, event: bytes, data: bytes) -> bytes:
         lines = list(_DATA.finditer(event))
         return event[: lines[0].start(1)] + data + event[lines[-1].end(1) :]
+
+
+class LineStream(EventStream):
+    """A stream with a JSON object on each line."""
+
+    content_type = "application/x-ndjson"
+    end, _ends = b"\n", re.compile(rb"\n")
+
+    def data(self, event: bytes) -> bytes:
+        return event.rstrip(b"\r\n")
+
+    def with_data(self, event: bytes, data: bytes) -> bytes:
+        return data + event[len(self.data(event)) :]

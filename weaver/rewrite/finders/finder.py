@@ -1,0 +1,87 @@
+"""The `Finder` seam: where in a text do the documents stand?"""
+
+import re
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from weaver.formats.transcript import Coding
+
+MAX_DOCUMENTS = 1000
+"""In one turn."""
+
+Span = tuple[int, int]
+
+_WORDS = re.compile(r"[^\W_]")
+
+
+class Extent(NamedTuple):
+    """The offsets of one document, and within it of its text."""
+
+    start: int
+    text: int
+    text_end: int
+    end: int
+    labels: tuple[Span, ...] = ()
+    """Each place that has its rank."""
+    fields: Mapping[str, str] | None = None
+    """Its other values by name, as they are written. By default they are read from its markup."""
+    label_field: str = ""
+    """The one of those that holds its rank."""
+
+
+class Found(NamedTuple):
+    """Documents in a row, with only a separator between them."""
+
+    extents: tuple[Extent, ...]
+    outer: Span | None = None
+    """All that can move as one: the documents, and any element around them."""
+    coding: Coding = Coding.PLAIN
+    pinned: bool = False
+    """Whether something else in the text may depend on their order."""
+    after_template: bool = False
+    """Whether the application is known to put only its own words before them."""
+
+
+Finder = Callable[[str], Found | None]
+"""It returns None if its shape is not there at all, and raises `UnclearError` if it is in doubt."""
+
+
+class UnclearError(Exception):
+    """A text has documents that cannot be told apart. Its argument is the reason."""
+
+
+def has_words(text: str) -> bool:
+    return _WORDS.search(text) is not None
+
+
+def check_count(count: int) -> None:
+    if count > MAX_DOCUMENTS:
+        raise UnclearError("too_many")
+
+
+def check_gaps(text: str, extents: tuple[Extent, ...], blank: bool) -> None:
+    """Between documents stands `blank` space, or else one separator with no letter or digit.
+    Words there would belong to one of them, and not move with it.
+    """
+    check_count(len(extents))
+    gaps = {text[one.end : other.start] for one, other in pairwise(extents)}
+    fit = (
+        not any(map(str.strip, gaps)) if blank else len(gaps) < 2 and not any(map(has_words, gaps))
+    )
+    if not fit:
+        raise UnclearError("ambiguous")
+
+
+def counts_up(labels: list[str]) -> bool:
+    """Tell whether the labels are ranks. Several documents may share one, as those of a file."""
+    ranks = list(dict.fromkeys(labels))
+    if not re.fullmatch("[0-9]{1,9}", ranks[0]):
+        return False
+    return ranks == [str(int(ranks[0]) + n) for n in range(len(ranks))]
+
+
+def check_ranks(text: str, extents: tuple[Extent, ...]) -> None:
+    labels = [text[slice(*extent.labels[0])] for extent in extents if extent.labels]
+    if labels and not counts_up(labels):
+        raise UnclearError("labels")

@@ -1,0 +1,133 @@
+"""All the steps, in their order. The proxy, the hooks and `weaver replay` run these same ones."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from weaver.formats.transcript import Coding, Layout, Run, Transcript
+from weaver.planner.aside import WEAVING, Phase
+from weaver.planner.decision import FullPrompt
+from weaver.planner.items import ItemPlanner
+from weaver.rewrite import cutting, layout
+from weaver.rewrite.gains import Gain, Gains
+from weaver.rewrite.labels import relabel
+from weaver.rewrite.memory import Memory, Numbers
+from weaver.rewrite.planning import Planned, Planning, planned_turn
+from weaver.rewrite.recall import Allowed, choices, recall, restore
+from weaver.rewrite.references import shorten
+from weaver.rewrite.templates import Templates
+
+
+class Rewritten(NamedTuple):
+    """What the steps made of a request. Nothing knows of it until it is recorded."""
+
+    came: Transcript
+    """As the client sent it, with what is known of its turns and runs."""
+    prompt: Transcript
+    planned: Planned
+    gain: Gain | None
+    choices: dict[bytes, Numbers]
+
+
+class Steps:
+    """What the steps learn from traffic. `rewrite` only reads that, and `record` adds to it."""
+
+    def __init__(
+        self, items: ItemPlanner, memory: Memory, counts_exactly: Callable[[], bool] = bool
+    ) -> None:
+        self._items = items
+        self._memory = memory
+        self._templates = Templates()
+        self._gains = Gains(items)
+        self._planning = Planning(items, counts_exactly)
+
+    def rewrite(
+        self,
+        came: Transcript,
+        allowed: Allowed,
+        scope: Hashable,
+        opening: int,
+        avoid: Sequence[str] = (),
+        phase: Phase = WEAVING,
+    ) -> Rewritten:
+        """Take a transcript that has documents. `opening` is the wire format's `opening_tokens`."""
+        memory = self._memory
+        came = recall(came, memory, allowed)
+        came = self._templates.recognise(came)
+        prompt = cutting.ask(came, memory, self._items.planner.state.settings)
+        prompt, gain, chat_layout = self._choose_layout(prompt, allowed)
+        prompt = _choose_labels(prompt)
+        prompt = relabel(prompt)
+        prompt = restore(prompt, memory)
+        prompt = layout.arrange(prompt, memory)
+        prompt = self._settle_unplanned(prompt)
+        prompt = shorten(layout.lend(prompt))
+        planned = self._planning.plan(prompt, opening, scope, avoid, phase)
+        prompt = self._planning.apply(prompt, planned.plan)
+        prompt = shorten(layout.lend(prompt))  # again, since the plan may have cut
+        chosen = choices(prompt) | chat_layout | cutting.first_questions(prompt, memory)
+        return Rewritten(came, prompt, planned, gain, chosen)
+
+    def record(self, rewritten: Rewritten, tokens: FullPrompt | None = None) -> None:
+        """Note that it is being sent. `tokens` is for following the engine's KV events."""
+        self._planning.record(rewritten.planned, tokens)
+        self._templates.learn(rewritten.came)
+        if rewritten.gain:
+            self._gains.record(rewritten.gain)
+        for name, numbers in rewritten.choices.items():
+            self._memory.keep(name, numbers)
+
+    def take_back(self, rewritten: Rewritten) -> None:
+        """The client's own request went in its place, and later calls must repeat that."""
+        runs = {index: run.as_it_came() for index, run in rewritten.came.runs()}
+        for name, numbers in choices(rewritten.came.with_runs(runs)).items():
+            self._memory.keep(name, numbers)
+
+    def close(self) -> None:
+        self._planning.close()
+
+    def _choose_layout(
+        self, prompt: Transcript, allowed: Allowed
+    ) -> tuple[Transcript, Gain | None, dict[bytes, Numbers]]:
+        """Also return the gain that was weighed, and the layout to which a chat is to keep."""
+        offer = layout.offer(prompt) if allowed.chunks_first else None
+        if offer is None:
+            return layout.with_layout(prompt, (), Layout.AS_SENT), None, {}
+        gain = self._gains.predict(prompt.context, offer.prefix, offer.chunks)
+        chosen = layout.choose(offer, gain.tokens, self._memory)
+        kept = {offer.chat: (int(chosen),)} if offer.chat else {}
+        return layout.with_layout(prompt, offer.sources, chosen), gain, dict(kept)
+
+    def _settle_unplanned(self, prompt: Transcript) -> Transcript:
+        """A run that the planner does not order keeps its order, and is cut in its place."""
+        planner = self._items.planner
+        planned = planned_turn(prompt)
+        runs = {}
+        for index, run in prompt.runs():
+            if index != planned and run.choice.order is None:
+                run = run.choose(order=tuple(range(len(run.documents))))
+            if run.choice.order is not None and run.choice.cuts is None:
+                cuts = cutting.cut_in_place(run, planner.excerpts, planner.state.settings)
+                run = run.choose(cuts=cuts)
+            runs[index] = run
+        return prompt.with_runs(runs)
+
+
+def _choose_labels(prompt: Transcript) -> Transcript:
+    """Labelled documents change their order only under weaver's labels. Those cost tokens, so a
+    run gets them only where its order can reach the cache.
+    """
+    runs = dict(prompt.runs())
+    last = max(runs)
+    for index, run in runs.items():
+        if run.choice.relabelled is None:
+            relabelled = run.labelled and _can_hit(run, index == last)
+            run = run.choose(relabelled=relabelled)
+            if run.labelled and not relabelled:
+                run = run.choose(order=tuple(range(len(run.documents))))
+            runs[index] = run
+    return prompt.with_runs(runs)
+
+
+def _can_hit(run: Run, is_last: bool) -> bool:
+    """JSON that stays in its place has no room for the key."""
+    return bool(run.choice.layout) or (is_last and run.shared and run.coding is Coding.PLAIN)
