@@ -185,7 +185,7 @@ class Settings(
     salt_key: Annotated[SecretStr, Field(min_length=16)] | None = None
     """The secret behind `cache_salt`, of 16 characters or more. Without it, one is random."""
     shadow: Switch = False
-    """Leaves every order as the retriever gave it."""
+    """Changes no prompt. The library returns the first `keep` items, in order and uncut."""
     baseline: Switch = False
     """Also follows the prompts as they came, to count what is saved. The proxy has it on."""
     holdout: Annotated[Share, Field(lt=1)] = 0.0

@@ -66,7 +66,9 @@ class Baseline(Listener):
         if whole := decision.memo.get("whole"):
             came, sent, order = whole.came, whole.sent, range(len(whole.sent.keys))
         else:
-            came = spares.wanted(decision.retrieved, self._state.settings.keep)
+            is_off = decision.phase.aside or self._state.settings.shadow
+            wanted = spares.wanted(decision.retrieved, self._state.settings.keep)
+            came = decision.request if is_off else wanted
             sent, order = decision.request, decision.order
         decision.memo["baseline"] = self._follow(decision.replica, came, sent, order)
 
