@@ -53,6 +53,11 @@ def for_another_body(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [(name, value) for name, value in headers if name.lower() not in _OF_ONE_BODY]
 
 
+def _error_in(event: Json) -> object:
+    is_error = "error" in (event.get("type"), event.get("object"))
+    return event.get("error") or get(event, "response.error") or (event if is_error else None)
+
+
 class Exchange:
     """Only strict tenants can make it raise. After any other fault, the request or the rest of its
     reply goes as it came.
@@ -88,6 +93,7 @@ class Exchange:
         self._is_noted = is_repeated
         self._is_unbound = False
         self._is_settled = False
+        self._awaits_event = False  # whether the latest response was read as far as that
         self._refused: tuple[Outgoing, bytes] | None = None  # with the upstream's words
         try:
             self._rewrite(avoid, labels_stay)
@@ -104,7 +110,7 @@ class Exchange:
     @property
     def reads(self) -> bool:
         """Whether weaver may read the reply, which must then not be compressed."""
-        return bool(self.outgoing or self._refused) or self._request.is_signed
+        return bool(self.outgoing or self._refused) or self._may_be_bound
 
     def headers(self, theirs: Iterable[tuple[bytes, bytes]]) -> Headers:
         """Return the request's headers for this try."""
@@ -130,10 +136,12 @@ class Exchange:
 
     def wants(self, status: int, content_type: str) -> Literal["nothing", "body", "event"]:
         """Say what `falls_back` must see of a response, before any of it is passed on."""
-        if not (self._is_rewritten or (self._request.is_signed and not self._is_unbound)):
+        has_remedy = self._may_be_bound and not self._is_unbound
+        if not (self._is_rewritten or self._refused or has_remedy):
             return "nothing"
         if status == 200:
-            return "event" if self.streams(content_type) else "nothing"
+            self._awaits_event = self.streams(content_type)
+            return "event" if self._awaits_event else "nothing"
         return "body" if status in _ABOUT_THE_BODY else "nothing"
 
     def has_event(self, head: bytes) -> bool:
@@ -142,7 +150,7 @@ class Exchange:
     def falls_back(self, status: int, head: bytes) -> bool:
         """Tell whether there is another try, and get that ready. Else the response is final."""
         is_refusal = self._is_refusal(status, head)
-        is_bound = any(words in head for words in _BOUND) and self._request.is_signed
+        is_bound = any(words in head for words in _BOUND) and self._may_be_bound
         if is_refusal and self.outgoing and self._is_rewritten:
             self._refused = self.outgoing, head
             self._rewriter.setbacks.fell_back()
@@ -155,7 +163,7 @@ class Exchange:
             return True
         if status == 200 and not is_refusal:
             with self._guarded("started afresh"):
-                self._accepted()
+                self._accepted(head)
         else:
             self.cancel()
         return False
@@ -196,7 +204,8 @@ class Exchange:
         self._is_settled = True
         reply = self.reply
         if reply and reply.started and not reply.failed:
-            self._rewriter.observe(self.outgoing, reply.usage, self.first_token)
+            with self._guarded("did not observe a reply"):
+                self._rewriter.observe(self.outgoing, reply.usage, self.first_token)
         else:
             self.cancel()
 
@@ -208,12 +217,20 @@ class Exchange:
     def cancel(self) -> None:
         """The prompt has not reached the engine."""
         if self.outgoing:
-            self._rewriter.cancel(self.outgoing)
+            with self._guarded("did not take a request back"):
+                self._rewriter.cancel(self.outgoing)
 
     @property
     def _is_rewritten(self) -> bool:
         outgoing = self.outgoing
         return outgoing is not None and (outgoing.is_changed or outgoing.hides_usage)
+
+    @property
+    def _may_be_bound(self) -> bool:
+        """A history that weaver cannot read now may have been rewritten while it could."""
+        request = self._request
+        is_unread = request.came is None and bool(request.body)
+        return request.is_signed or (is_unread and b'"signature"' in request.raw)
 
     def _rewrite(self, avoid: Sequence[str], labels_stay: str) -> None:
         self._request = request = self._rewriter.read(self._request)
@@ -241,9 +258,9 @@ class Exchange:
     def _remedy(self, body: Json) -> tuple[Json, dict[str, str]] | None:
         return self._request.wire.unbound(body)
 
-    def _accepted(self) -> None:
+    def _accepted(self, head: bytes) -> None:
         request, rewriter, outgoing = self._request, self._rewriter, self.outgoing
-        if self._is_unbound:
+        if self._is_unbound and request.is_signed:
             rewriter.unbind(request)
         if outgoing:
             self.reply = Reply(
@@ -251,8 +268,15 @@ class Exchange:
             )
         else:
             rewriter.passed(request)
-        if self._refused:
+        if self._refused and self._has_succeeded(head):
             self._learn_from(*self._refused)
+
+    def _has_succeeded(self, head: bytes) -> bool:
+        """A stream has status 200 even if it is empty, or starts with an error."""
+        if not self._awaits_event:
+            return True
+        event = self._first_event(head, ended=True)
+        return event is not None and _error_in(event) is None
 
     def _learn_from(self, refused: Outgoing, words: bytes) -> None:
         """The client's own request has succeeded, so the change was the cause."""
@@ -268,20 +292,21 @@ class Exchange:
 
     def _is_refusal(self, status: int, head: bytes) -> bool:
         """Tell whether the upstream has refused the request for its body."""
-        event = self._first_event(head) if status == 200 and head else None
+        event = self._first_event(head, ended=True) if status == 200 and head else None
         if event is None:
             return status in _ABOUT_THE_BODY
-        error = event.get("error") or get(event, "response.error") or event
-        if error is event and event.get("type") != "error" and event.get("object") != "error":
+        error = _error_in(event)
+        if error is None:
             return False
-        code = get(error, "code")
-        if isinstance(code, int):
-            return code in _ABOUT_THE_BODY
+        code = str(get(error, "code"))
+        if len(code) == 3 and code.isdecimal():  # a status, which some gateways give as a string
+            return int(code) in _ABOUT_THE_BODY
         return not any(word in f"{get(error, 'type')} {code}" for word in _NOT_ABOUT_IT)
 
-    def _first_event(self, head: bytes) -> Json | None:
+    def _first_event(self, head: bytes, ended: bool = False) -> Json | None:
         stream = self._request.wire.stream()
-        data = next(filter(None, map(stream.data, stream.feed(head))), None)
+        events = stream.feed(head + stream.end if ended else head)
+        data = next(filter(None, map(stream.data, events)), None)
         return None if data is None else json_object(data) or {}
 
     def _remember_answers(self) -> None:
