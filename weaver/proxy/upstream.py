@@ -61,7 +61,8 @@ class Upstream:
             if target.origin() == base.origin() and location.startswith(("/", "http")):
                 path = target.raw_path_qs.removeprefix(base.raw_path.rstrip("/"))
                 has_version = not split_base(self._given[url])[1]
-                return "/v1" * has_version + "/" + path.lstrip("/")
+                fragment = f"#{target.raw_fragment}" if target.raw_fragment else ""
+                return "/v1" * has_version + "/" + path.lstrip("/") + fragment
         return location
 
     async def check(self, url: str) -> int:

@@ -1,5 +1,6 @@
 """Keeps tenants apart in the engine's cache, by a `cache_salt`, or says that it cannot."""
 
+import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from weaver.support.threads import ForkSafeLock
 
 NO_CACHE = "/tokenize", "/detokenize", "/messages/count_tokens"
 """Routes that take a prompt, but neither read nor write the cache."""
+_OWN_SALT = re.compile(rb'"cache_salt"\s*+:\s*+"[^"]')
+"""Finds the client's in a body that is not parsed."""
 _ENGINE = (
     "weaver has not recognised the engine as vLLM or SGLang, which takes the server's own URL, and"
     " WEAVER_API_KEY if it has a key"
@@ -64,7 +67,7 @@ class Tenants:
         """Return the field to add to a request, whatever else happens to it. In strict mode, raise
         `RefusedError` for one that cannot have it.
         """
-        given = parsed.body.get("cache_salt") if parsed.body else b'"cache_salt"' in raw
+        given = parsed.body.get("cache_salt") if parsed.body else _OWN_SALT.search(raw)
         if self.strict:
             self._check(wire, parsed, caller)
             # A client's own salt only divides its tenant's cache, so it cannot reach another's.
