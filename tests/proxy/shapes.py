@@ -1,6 +1,7 @@
 """Prompts as Open WebUI 0.12 and RAGFlow lay them out. The wording around the chunks is ours."""
 
 from tests.support import passage
+from weaver.rewrite.labels import key_line, new_label
 
 A, B, C, D = map(passage, "ABCD")
 
@@ -11,6 +12,15 @@ def webui(documents, ids=None, question="Why?"):
     sources = "\n".join(f'<source id="{n}" name="notes.md">{text}</source>' for n, text in pairs)
     rules = 'Cite as [1] if a <source> tag has an id, as in <source id="1">.'
     return f"{rules}\n\n<context>\n{sources}\n</context>\n\n{question}"
+
+
+def woven(documents, order, ids=None, question="Why?"):
+    """Return `webui` of the documents as weaver sends it, in that order and with its own labels."""
+    own = {text: new_label(text, "notes.md", ()) for text in documents}
+    ids = ids or range(1, len(documents) + 1)
+    key = key_line(dict(zip(own.values(), map(str, ids), strict=True)))
+    text = webui(order, [own[text] for text in order], question)
+    return text.replace("</context>", f"</context>\n{key}")
 
 
 def ragflow(documents):

@@ -8,7 +8,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests import standin
-from tests.proxy.shapes import A, B, chat, webui
+from tests.proxy.shapes import A, B, chat, webui, woven
 from tests.standin import DONE, words
 from tests.support import chunks
 from weaver import Weaver
@@ -40,6 +40,7 @@ def test_an_upstream_that_refuses_to_report_usage_is_asked_no_more(served):
     answer = 200, words("Yes") + DONE
     served[0].routes[CHAT] = lambda body, _: REFUSAL if "stream_options" in body else answer
     assert [stream(served), stream(served)] == [(200, [True, False]), (200, [False])]
+    assert served[0].seen[-1][1]["messages"] == chat(woven([A, B], [A, B]))["messages"]
 
 
 def test_one_clients_bad_request_does_not_stop_the_reports_for_all(served):
@@ -59,7 +60,7 @@ def test_no_counter_falls_when_a_request_is_taken_back(served):
     during = []
     upstream.routes[CHAT] = lambda *_: during.append(requests()) or (500, {})
     assert client.post(CHAT, json=chat(webui([A, B]))).status_code == 500
-    assert [*during, requests()] == [1, 1]
+    assert [*during, requests()] == [1, 1, 1]  # the second try is the client's own request
 
 
 def test_a_setting_that_would_be_ignored_is_refused(monkeypatch):
@@ -131,16 +132,16 @@ def test_a_large_request_is_rewritten_while_others_are_served(served, monkeypatc
         served_other.set()
     assert (large.result().status_code, upstream.seen[-1][1]["messages"]) == (
         200,
-        chat(webui([A, B]))["messages"],
+        chat(woven([B, A], [A, B]))["messages"],
     )
 
 
 def test_the_metrics_say_why_labels_stayed_and_which_option_would_help(served):
     upstream, client = served
     upstream.routes[CHAT] = 200, {}
-    client.post(CHAT, json=chat("Why?", "So.", webui([A, B], question="And [2]?")))
+    client.post(CHAT, json=chat("Why?", "So.", webui([A, B]), store=True))
     metrics = client.get("/metrics").text
-    assert 'weaver_labels_kept_total{reason="cited"} 1.0' in metrics
+    assert 'weaver_labels_kept_total{reason="stored"} 1.0' in metrics
     assert 'weaver_option_would_help_total{option="--layout chunks_first"} 1.0' in metrics
 
 

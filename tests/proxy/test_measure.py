@@ -14,7 +14,7 @@ from starlette.testclient import TestClient
 
 from tests import standin
 from tests.planner.test_aside import HELD, HOUR
-from tests.proxy.shapes import A, B, C, chat, webui
+from tests.proxy.shapes import A, B, C, chat, webui, woven
 from tests.proxy.test_serve import metric, running
 from tests.proxy.test_tenants import ACME, CHAT, arrived, salt
 from tests.rewrite import driver
@@ -31,10 +31,11 @@ def told(client, body, **headers):
 
 def test_the_header_gives_the_figures_or_the_reason(connect, engine):
     client = connect(engine.url, baseline=True)
-    assert told(client, chat(webui([A, B]))).endswith("cached_tokens=0; saved_tokens=0")
+    first = told(client, chat(webui([A, B])))
+    assert re.search(r"cached_tokens=0; saved_tokens=-[123]\d$", first)  # what the labels cost
     pattern = r"woven; chunks=2; prompt_tokens=\d+; cached_tokens=\d\d+; saved_tokens=1\d\d"
     assert re.fullmatch(pattern, told(client, chat(webui([B, A]))))
-    assert told(client, chat("Why?", "So.", webui([A, B], question="[2]?"))).endswith("kept=cited")
+    assert told(client, chat(webui([A, B]), store=True)).endswith("kept=stored")
     assert told(client, chat("Hello")) == "no_chunks"
     assert told(connect(engine.url, shadow=True), chat(webui([A, B]))) == "shadow"
 
@@ -54,7 +55,7 @@ def test_off_leaves_one_request_alone(connect, engine):
     told(client, chat(webui([B, A]), weaver={"chunks": [B, A]}), **OFF)
     assert arrived(engine)[-1] == chat(webui([B, A]))
     told(client, chat(webui([B, A])))
-    assert arrived(engine)[-1] == chat(webui([A, B]))
+    assert arrived(engine)[-1] == chat(woven([B, A], [A, B]))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -75,19 +76,23 @@ def test_no_way_out_skips_a_tenants_salt(connect, engine, clock, tmp_path, stric
 
 
 @pytest.mark.parametrize("route", driver.AGENTS)
-def test_a_conversation_goes_as_it_came_while_aside_and_then_goes_on(route, clock, tmp_path):
+def test_a_conversation_goes_as_it_came_while_aside_and_stays_so(route, clock, tmp_path):
     send = driver.proxy(off_file=(off := tmp_path / "off"), excerpt=0.3, keep=2, **driver.ALL_ON)
     turns = ["Why?", [driver.hits([A, B, C])], ("assistant", "So."), "And?", [driver.hits([C, A])]]
     for question in ("How?", "When?", "Why?"):
         send(driver.conversation(route, [question, turns[1]]), route)
     body = driver.conversation(route, turns)
-    assert (woven := send(body, route)) != body
+    assert send(body, route) != body
     off.touch()
     clock.now += 1
     assert send(body, route) == body
     off.unlink()
     clock.now += 1
-    assert send(body, route) == woven
+    later = driver.conversation(route, [*turns, ("assistant", "So."), "Or?", turns[1]])
+    history = driver.turns_of(route, body)
+    sent = driver.turns_of(route, send(later, route))
+    assert sent[: len(history)] == history
+    assert sent != driver.turns_of(route, later)
 
 
 def test_a_signed_history_goes_as_it_went_even_while_aside(clock, tmp_path):
@@ -98,7 +103,8 @@ def test_a_signed_history_goes_as_it_went_even_while_aside(clock, tmp_path):
     clock.now += 1
     thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
     later = send(chat(webui([B, A], question="How?"), [thought], "And?"), "messages")
-    assert later["messages"][0] == first["messages"][0] != chat(webui([B, A], question="How?"))
+    assert later["messages"][0] == first["messages"][0]
+    assert first == chat(woven([B, A], [A, B], question="How?"))
 
 
 def test_a_request_that_the_engine_refuses_counts_for_nothing(engine):
@@ -145,8 +151,9 @@ def test_each_query_of_the_dashboard_has_an_answer_from_real_prometheus(tmp_path
 
     def all_answered():
         a, b, c = (f"{next(numbers)} {text}" for text in (A, B, C))
-        for content in (webui([a, b, c]), webui([c, b, a]), webui([a, b], question="[2]?"), "Hi"):
+        for content in (webui([a, b, c]), webui([c, b, a]), "Hi"):
             told(proxy.client, chat(content, stream=True))
+        told(proxy.client, chat(webui([a, b]), stream=True, store=True))
         try:
             while waiting and (values := ask(expr := next(iter(waiting)))):
                 answers[waiting.pop(expr)] = values

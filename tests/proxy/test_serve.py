@@ -18,10 +18,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import standin
-from tests.proxy.shapes import A, B, C, D, chat, ragflow, tagged, webui
+from tests.proxy.shapes import A, B, C, D, chat, ragflow, tagged, webui, woven
 from tests.standin import DONE, event, words
 from tests.support import VLLM_URL, json_lines, needs_vllm, until
 from weaver.engines import DEFAULT_MODEL
+from weaver.rewrite.labels import key_line, new_label
 
 CHAT = "/v1/chat/completions"
 
@@ -82,7 +83,7 @@ def citing(pattern, form):
         text = json.dumps([body.get("system"), body["messages"]], ensure_ascii=False)
         answer = f"서울 {form.format(re.search(pattern + 'Passage C', text)[1])}."
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(standin, "ANSWER", [answer[:-2], answer[-2:]])
+            patch.setattr(standin, "ANSWER", [answer[:-4], answer[-4:]])
             return standin.hosted("anthropic" if "messages" in path else "openai")["*"](body, path)
 
     return reply
@@ -90,7 +91,7 @@ def citing(pattern, form):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_openai_client_gets_open_webuis_own_labels(proxy, stream):
-    proxy.routes["*"] = citing(r'id=\\"(\d)\\" name=\\"notes.md\\">', "[{}]")
+    proxy.routes["*"] = citing(r'id=\\"(\d+)\\" name=\\"notes.md\\">', "[{}]")
     client = openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=proxy.key)
     client.chat.completions.create(**chat(webui([C, D])))
     reply = client.chat.completions.create(**chat(webui([A, B, C], [1, 1, 2])), stream=stream)
@@ -99,26 +100,31 @@ def test_the_openai_client_gets_open_webuis_own_labels(proxy, stream):
     else:
         assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("서울 [2].", 2)
     headers, body = proxy.upstream.seen[-1]
-    assert body["messages"][0]["content"] == webui([C, A, B], [1, 2, 2])
+    assert body["messages"][0]["content"] == woven([A, B, C], [C, A, B], [1, 1, 2])
     assert (headers["Authorization"], "stream_options" in body) == (f"Bearer {proxy.key}", stream)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_anthropic_client_gets_ragflows_own_labels(proxy, stream):
-    proxy.routes["*"] = citing(r"ID: (\d)\\n├── Title: notes.md\\n└── Content:\\n", "[ID:{}]")
+    proxy.routes["*"] = citing(r"ID: (\d+)\\n├── Title: notes.md\\n└── Content:\\n", "[ID:{}]")
     client, observed = (
         anthropic.Anthropic(base_url=proxy.url, api_key=proxy.key),
         metric(proxy, "observed_total"),
     )
-    client.messages.create(**chat("Why?", max_tokens=9, system=ragflow([C, A, B])))
-    request = chat("How?", max_tokens=9, system=ragflow([A, C, D]))
+    client.messages.create(**chat("Why?", max_tokens=99, system=ragflow([C, A, B])))
+    request = chat("How?", max_tokens=99, system=ragflow([A, C, D]))
     if stream:
         with client.messages.stream(**request) as events:
             reply = events.get_final_message()
     else:
         reply = client.messages.create(**request)
     assert reply.content[0].text == "서울 [ID:1]."
-    assert proxy.upstream.seen[-1][1]["system"] == ragflow([C, A, D])
+    own = [new_label(text, "notes.md", ()) for text in (A, C)]
+    expected = (
+        ragflow([C, A, D]).replace("ID: 0", f"ID: {own[1]}").replace("ID: 1\n", f"ID: {own[0]}\n")
+    )
+    key = key_line({own[0]: "0", own[1]: "1"})
+    assert proxy.upstream.seen[-1][1]["system"].replace(f"\n{key}", "", 1) == expected
     assert metric(proxy, "observed_total") == observed + 2
 
 
@@ -230,7 +236,7 @@ def test_faults_on_either_side_reach_the_other_and_shutdown_drains(bare):
 def test_concurrent_replies_are_not_crossed(proxy):
     def echo(body, _path):
         text = body["messages"][0]["content"]
-        label = re.search(r'"(\d)" name="notes.md">Passage C', text)[1]
+        label = re.search(r'"(\d+)" name="notes.md">Passage C', text)[1]
         return 200, words(text[-3:] + " [") + words(label + "]") + DONE, 0.05
 
     def ask(number):
@@ -296,7 +302,7 @@ def test_real_vllm_reports_more_cached_tokens_through_it_as_predicted():
                 {"role": "system", "content": tenant},
                 *chat(webui(documents, None, f"{number}?"))["messages"],
             ]
-            request = {"model": DEFAULT_MODEL, "messages": messages, "max_tokens": 2}
+            request = {"model": DEFAULT_MODEL, "messages": messages, "max_tokens": 16}
             if number % 2:
                 *_, reply = client.chat.completions.create(
                     **request, stream=True, stream_options={"include_usage": True}

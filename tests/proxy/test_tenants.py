@@ -12,7 +12,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests import standin
-from tests.proxy.shapes import A, B, chat, webui
+from tests.proxy.shapes import A, B, chat, webui, woven
 from tests.support import VLLM_URL, free_port, needs_vllm, until
 from weaver.adapters.client import Middleware
 from weaver.engines import DEFAULT_MODEL, lookup
@@ -47,17 +47,9 @@ def test_an_engine_that_is_not_recognised_is_warned_of_once(connect, caplog):
     assert "acme" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("shadow", "body", "path", "cause"),
-    [
-        (False, PLAIN, CHAT, "passes through"),
-        (True, WOVEN, CHAT, "shadow mode"),
-        (False, WOVEN, "/api/chat", "/api/chat takes none"),
-    ],
-)
-def test_so_is_any_other_cause(connect, engine, shadow, body, path, cause, caplog):
-    assert salt(connect(engine.url, shadow=shadow), engine, body, path=path) is None
-    assert cause in caplog.text
+def test_so_is_a_route_that_takes_no_salt(connect, engine, caplog):
+    assert salt(connect(engine.url), engine, WOVEN, path="/api/chat") is None
+    assert "/api/chat takes none" in caplog.text
 
 
 @pytest.mark.parametrize("shadow", [False, True])
@@ -65,8 +57,10 @@ def test_strict_mode_salts_every_request(connect, engine, shadow, monkeypatch, c
     client = connect(engine.url, strict_tenants=True, shadow=shadow)
     own = salt(client, engine, WOVEN)
     assert len(own) == 64
-    salt(client, engine, turned := chat(webui([B, A])))
-    assert arrived(engine)[-1] == (turned if shadow else WOVEN) | {"cache_salt": own}
+    turned = chat(webui([B, A]))
+    ordered = chat(woven([B, A], [A, B]))
+    salt(client, engine, turned)
+    assert arrived(engine)[-1] == (turned if shadow else ordered) | {"cache_salt": own}
     for path, body in {
         CHAT: PLAIN | {"cache_salt": None},
         "/v1/messages": PLAIN,
@@ -74,7 +68,7 @@ def test_strict_mode_salts_every_request(connect, engine, shadow, monkeypatch, c
         "/v1/responses": {"input": "And?", "previous_response_id": "r1"},
     }.items():
         assert salt(client, engine, body, path=path) == own
-    monkeypatch.setattr(Rewriter, "_rewritten", lambda *_: 1 / 0)
+    monkeypatch.setattr(Rewriter, "rewrite", lambda *_: 1 / 0)
     assert salt(client, engine, WOVEN) == own
     assert len(arrived(engine)) == 7
     assert "no cache_salt" not in caplog.text
@@ -157,10 +151,10 @@ def test_an_sdk_raises_the_refusal_and_another_server_gets_nothing(engine):
 
 
 @needs_vllm
-@pytest.mark.parametrize(("strict", "hits"), [(False, [0, 1, 1]), (True, [0, 0, 1])])
-def test_real_vllm_keeps_a_request_that_passes_through_from_other_tenants(strict, hits):
+@pytest.mark.parametrize("strict", [False, True])
+def test_real_vllm_keeps_a_request_that_passes_through_from_other_tenants(strict):
     body = chat(f"{uuid.uuid4()} {'Hello there. ' * 30}", model=DEFAULT_MODEL, max_tokens=1)
     with TestClient(create_app(VLLM_URL, strict_tenants=strict)) as client:
         replies = [client.post(CHAT, json=body, headers={"X-Tenant-ID": name}) for name in "aba"]
     cached = [each.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for each in replies]
-    assert [tokens > 64 for tokens in cached] == hits
+    assert [tokens > 64 for tokens in cached] == [False, False, True]

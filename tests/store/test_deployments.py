@@ -20,7 +20,7 @@ from starlette.testclient import TestClient
 
 from eval.proxy import requests
 from tests import standin
-from tests.proxy.shapes import A, B, C, D, chat, webui
+from tests.proxy.shapes import A, B, C, D, chat, webui, woven
 from tests.proxy.test_serve import CHAT, metric, running
 from tests.support import ROOT, free_port, until
 from weaver.proxy import create_app, health
@@ -121,7 +121,7 @@ def test_a_history_is_rewritten_alike_by_every_worker(valkey):
             ask(one.url, webui(found))
         other = stack.enter_context(running(upstream.url, "--store", valkey.url))
         ask(other.url, webui([B, A]), "So [1].", "And?")
-    assert upstream.seen[-1][1] == chat(webui([A, B]), "So [2].", "And?")
+    assert upstream.seen[-1][1] == chat(woven([B, A], [A, B]), "So [1].", "And?")
 
 
 @pytest.mark.slow
