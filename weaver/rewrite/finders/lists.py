@@ -25,7 +25,7 @@ _decode = json.JSONDecoder(parse_int=float).raw_decode  # a very long integer is
 _START = re.compile(r"\s*+(?:\{\s*+[\"}]|\[\s*+[\"{\[\]])")
 _PUNCTUATION = re.compile(r"[\s,:]*+")
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_VALUE = re.compile(rf"({_STRING})(\s*+:\s*+({_STRING}|[-\d][\d.eE+-]*+)?)?")
+_VALUE = re.compile(rf"(?<!\\)({_STRING})(\s*+:\s*+({_STRING}|[-\d][\d.eE+-]*+)?)?")
 """A string; or a name, with its value if that is a string or a number."""
 
 
