@@ -1,131 +1,88 @@
-"""Fuzzes the citation scanner and the chunk finders, for their results and for their time.
+"""Fuzzes the finders and the mapping of labels, for their results and for their time.
 
-Code is checked against cmark-gfm and markdown-it-py. Each departs from CommonMark in a few corners,
-so the scanner must agree with at least one. For time, a random piece is repeated in a short text
-and in one eight times as long: linear work takes about 8 times as long, and quadratic work 64.
+For time, a random piece is repeated in a short text and in one eight times as long: linear work
+takes about 8 times as long, and quadratic work 64.
 """
 
 import argparse
 import contextlib
 import json
 import random
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain
 
-import cmarkgfm  # type: ignore[import-untyped]
-from markdown_it import MarkdownIt
-
-from weaver.errors import PassThroughError
-from weaver.rewrite.chunks import Block, written
-from weaver.rewrite.citations import Citations, Quotes, mapped, mentions
-from weaver.rewrite.finders import lists
-from weaver.rewrite.finders.presets import PRESETS
+from weaver.formats.transcript import Turn
+from weaver.rewrite.finders import PRESETS, fields, lists
+from weaver.rewrite.finders.finder import Finder, UnclearError
+from weaver.rewrite.finders.runs import with_run
 from weaver.rewrite.finders.tags import Tags
+from weaver.rewrite.labels import Labels, numbers_in
+from weaver.rewrite.text import joined, turn_parts
 
-MARKDOWN = [
-    *("\n", "\n", "\n", "\n", "\n\n", "\r\n", " ", "  ", "   ", "    ", "\n\t", "> ", ">", "- "),
-    *("* ", "1. ", "2) ", "-", "`", "`", "``", "```", "```", "````", "~~~", "# ", "===", "---"),
-    *("a b", "\\", "@", "@", "@", "@"),
-]
-"""An @ becomes a citation with a label of its own."""
-CITING = [
-    *(
-        *MARKDOWN,
-        *"[]()【】$,;#†^- 12\u0662",
-        "$$",
-        "\\(",
-        "\\)",
-        "\\[",
-        "\\]",
-        "\\begin{",
-        "\\end{",
-    ),
-    *(
-        "[1]",
-        "[1, 2]",
-        "ID",
-        "ID:",
-        "ID   1,",
-        "ref",
-        "##",
-        "Source ",
-        "sources 1, ",
-        " and ",
-        "p. ",
-    ),
-]
 CHUNKS = [
     *("<doc>", "</doc>", "<doc", '<doc id="', "<context>", "</context>", '<source id="1">', "a="),
     *("</source>", "<source id=2>", "\nID: 0\n", "\nID: 1\n", "├── T\n", "└── Content:\n", "text"),
     *("\n------\n", "[CONTEXT 0]:\n", "\n[END CONTEXT 0]", "[CONTEXT 1]:\n", "\n[END CONTEXT 1]"),
     *("<doc>x</doc>", '{"a":"b"},', '"x",', '"a":', *"\n \"'<>=[]{},\\"),
 ]
-FORMS = [form for preset in PRESETS.values() for form in preset.forms]
-FINDERS: list[Callable[[str], Block | None]] = [
-    *(find for preset in PRESETS.values() for find in (*preset.finders, *preset.in_results)),
-    *map(Tags, ("doc", "doc@id")),
-    lambda text: lists.json_list(f'[{text}"x"]'),
-    lambda text: (
-        lists.listed(text.split("\n")[:1000], text) if "\n\n" not in f"\n{text}\n" else None
-    ),
+FIELDS = [
+    *("score", "Score: ", " rank=", "page", "id", "date", "2024-01-", "1 May 2024", "May 1, "),
+    *("0.9", "12:30", "年", "%", "e", "a", "A", "1", *"\n\t \"'=:,.-_/{}|"),
 ]
-SWAP = {"1": "2", "2": "1"}
-_RENDERERS = cmarkgfm.markdown_to_html, MarkdownIt("commonmark", {"html": False}).render
+DIGITS = ["123456", "654321", "12345", "1", "\u0662", "\\u", "\\u0031", *"-~ [],.a"]
+FINDERS: list[Finder] = [
+    *(preset.finder for preset in PRESETS.values()),
+    *(preset.in_results for preset in PRESETS.values() if preset.in_results),
+    *map(Tags, ("doc", "doc@id")),
+    lists.json_list,
+    lambda text: lists.listed([line for line in text.split("\n")[:1000] if line] or ["x"], text),
+]
+LABELS = Labels({"123456": "2", "654321": "1"})
 
 
-def streamed(pieces: Sequence[str]) -> str:
-    citations = Citations(SWAP, (), FORMS)
-    return "".join(map(citations.feed, pieces)) + citations.feed("", last=True)
-
-
-def misread_code(chance: random.Random) -> str | None:
-    """Return a random text if the citations that change are not those outside its code."""
-    parts = chance.choices(MARKDOWN, k=chance.randint(1, 25))
-    text = "".join(f"X[{n}]" if part == "@" else part for n, part in enumerate(parts))
-    prose = (re.sub(r"(?s)<(pre|code)\b.*?</\1>", "", render(text)) for render in _RENDERERS)
-    new = mapped(text, {str(n): str(100 + n) for n in range(25)})
-    changed = [str(int(label)) for label in re.findall(r"X\[1(\d\d)\]", new)]
-    return None if any(changed == re.findall(r"X\[(\d+)\]", each) for each in prose) else text
-
-
-def depends_on_cuts(chance: random.Random) -> str | None:
-    text = "".join(chance.choices(CITING, k=chance.randint(1, 40))).replace("@", "[2]")
-    cuts = sorted(chance.choices(range(len(text)), k=4))
-    pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-    return None if streamed(text) == streamed(pieces) == streamed([text]) else text
+def turns_with_runs(piece: str) -> Iterator[tuple[str, Turn]]:
+    """Yield what each finder makes of a piece, alone and in a JSON list, with that text."""
+    for text in (piece, f'[{piece}"x"]'):
+        for find in FINDERS:
+            with contextlib.suppress(UnclearError):
+                if found := find(text):
+                    yield text, with_run(Turn("user", (text,)), text, found)
 
 
 def loses_text(chance: random.Random) -> str | None:
-    """Return a random text if its chunks, once reversed, are not the same ones."""
-    text = "".join(chance.choices(CHUNKS, k=chance.randint(1, 12)))
-    for index, find in enumerate(FINDERS[:-1]):
-        whole = f'[{text}"x"]' if index == len(FINDERS) - 2 else text
-        with contextlib.suppress(PassThroughError):
-            if block := find(text):
-                ranks = range(len(block.slots))
-                new, _ = written(whole, block, ranks[::-1], [None] * len(ranks))
-                bodies = (whole[slot.body : slot.body_end] for slot in block.slots)
-                if len(new) != len(whole) or not all(body in new for body in bodies):
-                    return text
+    """Return a random text if it is not written as it came, or loses something when reversed."""
+    piece = "".join(chance.choices(CHUNKS, k=chance.randint(1, 12)))
+    for text, turn in turns_with_runs(piece):
+        if joined(turn_parts(turn)) != text:
+            return text
+        if turn.run is None:
+            continue
+        documents = turn.run.documents
+        run = turn.run.choose(order=tuple(reversed(range(len(documents)))))
+        new = joined(turn_parts(turn._replace(run=run)))
+        if sorted(new) != sorted(text) or not all(each.written in new for each in documents):
+            return text
     return None
 
 
-RESULTS = misread_code, depends_on_cuts, loses_text
+def read_fields(markup: str) -> object:
+    values = [fields.in_markup(markup), fields.in_markup(markup.replace("1", "2"))]
+    names = chain(map(fields.is_naming, values[0]), [fields.is_label(markup)])
+    is_sorted = fields.is_sorted([markup, markup], values)
+    return is_sorted, list(names), fields.without_scores(markup), fields.overlap(markup, markup)
 
 
-def find_all(text: str) -> None:
-    for find in FINDERS:
-        with contextlib.suppress(PassThroughError):
-            find(text)
+def read_labels(text: str) -> object:
+    mapped = LABELS.mapped(text)
+    return mapped, LABELS.settled(text, 0), LABELS.is_miscited(text, text), numbers_in([text])
 
 
+RESULTS = (loses_text,)
 TIMED: dict[str, tuple[Sequence[str], Callable[[str], object]]] = {
-    "the scanner, whole": (CITING, lambda text: streamed([text])),
-    "the scanner, by character": (CITING, streamed),
-    "quotes and mentions": (CITING, lambda t: ("" in Quotes(t), mentions(t, SWAP, FORMS))),
-    "the finders": (CHUNKS, find_all),
+    "the finders": (CHUNKS, lambda text: list(turns_with_runs(text))),
+    "a document's fields": (FIELDS, read_fields),
+    "the labels": (DIGITS, read_labels),
 }
 
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,16 @@ from aiohttp import web
 
 from weaver.proxy.app import MAX_BODY_BYTES
 from weaver.rewrite.body import MAX_BYTES, MAX_VALUES
-from weaver.rewrite.conversation import MAX_ALL_CHUNKS, MAX_CHARACTERS
-from weaver.rewrite.labels import MAX_SCANNED
+from weaver.rewrite.finders import MAX_ALL_DOCUMENTS
+from weaver.rewrite.rendering import MAX_CHARACTERS
 from weaver.support.offloop import LIGHT
 
 MEMORY = 1 << 30
 OPTIONS = "--tag=doc", "--tag=ref@id", "--tool=search", "--references", "--layout=chunks_first"
 CHAT = "/v1/chat/completions"
-ROOM = MAX_SCANNED - 100
+ROOM = MAX_CHARACTERS - 10_000
+ECHO = "wants numbers"
+"""A request that ends with this gets a reply that is full of them."""
 FILLER = "The river runs past the old mill and the town. "
 
 
@@ -45,7 +48,7 @@ def docs(count: int, size: int, name: str = "") -> str:
 
 
 def cited(answer: str, question: str = "And?") -> list[Any]:
-    """Return a conversation in which the labels have changed, so that `answer` is scanned."""
+    """Return a conversation in which the documents have weaver's labels, and then an `answer`."""
     one, other = (
         "".join(f'<ref id="{n}">{name} {FILLER * 9}</ref>' for n, name in enumerate(names, 1))
         for names in ("AB", "BA")
@@ -53,11 +56,37 @@ def cited(answer: str, question: str = "And?") -> list[Any]:
     return [chat(one + "Why?"), chat(other + "How?"), chat(other + "How?", answer, question)]
 
 
-def agent(result: Any) -> list[Any]:
-    call = {"id": "c", "function": {"name": "search", "arguments": "{}"}}
-    turns = [{"role": "assistant", "tool_calls": [call]}]
-    turns += [{"role": "tool", "tool_call_id": "c", "content": json.dumps(result)}]
-    return [{"messages": [*chat("Why?")["messages"], *turns]}]
+def refs(texts: list[str], attributes: Callable[[int], str] = lambda _: "") -> str:
+    return "".join(f'<ref id="{n}"{attributes(n)}>{text}</ref>' for n, text in enumerate(texts, 1))
+
+
+def dates(n: int) -> str:
+    """Return attributes, by none of which the documents are sorted."""
+    return "".join(
+        f' d{k}="{1 + n * 7 % 12}/{1 + k % 28}/{1100 + n * 37 % 900}"' for k in range(32)
+    )
+
+
+def numbers(count: int) -> str:
+    return " ".join(str(100_000 + n) for n in range(count))
+
+
+def casings(name: str, count: int) -> list[str]:
+    return list(islice(map("".join, product(*(sorted({c, c.upper()}) for c in name))), count))
+
+
+def agent(*results: Any) -> list[Any]:
+    turns = chat("Why?")["messages"]
+    for n, result in enumerate(results):
+        call = {"id": f"c{n}", "function": {"name": "search", "arguments": "{}"}}
+        turns.append({"role": "assistant", "tool_calls": [call]})
+        turns.append({"role": "tool", "tool_call_id": f"c{n}", "content": json.dumps(result)})
+    return [{"messages": turns}]
+
+
+def wide_first(first: dict[str, Any]) -> list[Any]:
+    """Return a result of 1,000 hits, of which only the first has those fields."""
+    return agent([{"text": FILLER} | first, *({"text": f"{n} {FILLER}"} for n in range(999))])
 
 
 def listed(chunks: list[str]) -> list[Any]:
@@ -81,8 +110,8 @@ CASES: dict[str, Callable[[], list[Any]]] = {
     "150,000 values": lambda: [
         chat(docs(2, 99), stream=True, x=[1 / 3] * 20_000 + [10**99] * (MAX_VALUES - 21_000))
     ],
-    "5,000 tiny chunks": lambda: thousands(MAX_ALL_CHUNKS // 1000, 0),
-    "5,000 chunks, 4M characters": lambda: thousands(MAX_ALL_CHUNKS // 1000, 760),
+    "5,000 tiny chunks": lambda: thousands(MAX_ALL_DOCUMENTS // 1000, 0),
+    "5,000 chunks, 4M characters": lambda: thousands(MAX_ALL_DOCUMENTS // 1000, 760),
     "2,000 messages": lambda: [
         chat(*(t for n in range(1000) for t in (docs(5, 700, f"{n}."), ".")))
     ],
@@ -90,21 +119,36 @@ CASES: dict[str, Callable[[], list[Any]]] = {
     "a result of 1,000 hits": lambda: agent([{"text": f"{n} {FILLER * 83}"} for n in range(1000)]),
     "a result of 70,000 fields": lambda: agent({f"k{n}": "v" for n in range(70_000)}),
     "4M characters of `<doc`": lambda: [chat("<doc" * (MAX_CHARACTERS // 4))],
-    "`[ID   1,ID   1,...x]`": lambda: cited(("[" + "ID   1," * 11 + "x]") * 10_000),
-    "120,000 citations": lambda: cited("So [1]. " * 120_000),
-    "1M line breaks, then a citation": lambda: cited("\n" * ROOM + "[1]"),
-    "1M characters of backticks and `$`": lambda: cited("`` $ ` " * (ROOM // 7) + "[1]"),
-    "a question of 1M digits and spaces": lambda: cited("So.", "1 " * (ROOM // 2)),
-    "16 KiB of list marks, on the loop": lambda: cited("- - -\n" * (LIGHT // 8) + "[1]"),
+    "1,000 labelled chunks": lambda: [chat(refs([f"{n} {FILLER * 80}" for n in range(1000)]))],
+    "1,000 labelled twins": lambda: [chat(refs([FILLER * 80] * 1000))],
+    "1,000 labelled turns": lambda: [
+        chat(*(t for n in range(1000) for t in (refs([f"{n}a", f"{n}b"]), "So [1].")))
+    ],
+    "999 rounds of a tool": lambda: agent(
+        *([{"text": f"{(n + k) % 99} {FILLER * 9}"} for k in range(5)] for n in range(999))
+    ),
+    "5,000 chunks of 32 dates": lambda: [
+        chat(*(t for n in range(5) for t in (refs([f"{n}"] * 1000, dates), "So.")))
+    ],
+    "a first hit of 70,000 fields": lambda: wide_first({f"k{n}": n for n in range(70_000)}),
+    "a first hit of 16,000 labels": lambda: wide_first(
+        dict.fromkeys(casings("document_number", 16_000), 7)
+    ),
+    "a question of 500,000 numbers": lambda: cited("So.", numbers(500_000)),
+    "an answer of 500,000 numbers": lambda: cited(numbers(500_000)),
+    "a question of 4M digits": lambda: cited("So.", "1" * ROOM),
+    "a reply of 20,000 numbers": lambda: [chat(refs(["a", "b"]) + "9" * ROOM, user=ECHO)],
     "16 KiB of digits, on the loop": lambda: cited("So.", "1 " * (LIGHT // 2 - 700)),
 }
 
 
 def stand_in(listener: socket.socket) -> None:
     async def answer(request: web.Request) -> web.Response:
-        async for _ in request.content.iter_any():
-            pass
-        event = json.dumps({"choices": [{"index": 0, "delta": {"content": "So [1]."}}]})
+        end = b""
+        async for data in request.content.iter_any():
+            end = (end + data)[-99:]
+        text = numbers(20_000) if ECHO.encode() in end else "So [1]."
+        event = json.dumps({"choices": [{"index": 0, "delta": {"content": text}}]})
         return web.Response(text=f"data: {event}\n\n", content_type="text/event-stream")
 
     application = web.Application()

@@ -24,7 +24,7 @@ from weaver.engines.server import Server
 from weaver.errors import WeaverError, first_line
 from weaver.formats import read_usage
 from weaver.formats.chat import Chat
-from weaver.formats.sse import EventStream
+from weaver.formats.streams import EventStream
 from weaver.formats.usage import Counts
 from weaver.inputs import tokens
 from weaver.prompt import Prompt, PromptBuilder

@@ -10,6 +10,7 @@ import io
 import json
 import logging
 import random
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -98,7 +99,7 @@ def builder(rows: Rows) -> Cases:
 
 
 class Upstream(BaseHTTPRequestHandler):
-    """Keeps the body, and cites some labels in the reply."""
+    """Keeps the body, and cites the last label that it sees, among numbers that are no labels."""
 
     body = ""
 
@@ -107,7 +108,9 @@ class Upstream(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         Upstream.body = self.rfile.read(int(self.headers["Content-Length"])).decode()
-        stream, texts = json.loads(self.body)["stream"], ["So [1", "], `[2]` and [ID:2] [3"]
+        stream = json.loads(self.body)["stream"]
+        label = ["1", *re.findall(r'(?:id=\\"|ID: )(\d+)', self.body)][-1]
+        texts = [f"So [{label[:3]}", f"{label[3:]}], `2` and 1.25 V"]
         events: Rows
         if self.path.endswith("messages"):
             usage = {"input_tokens": 9, "cache_read_input_tokens": 64}
