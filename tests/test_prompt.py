@@ -8,6 +8,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from tests.support import passage
 from weaver import Chunk, Weaver
 from weaver.engines import DEFAULT_MODEL
+from weaver.excerpts.marks import MARK
 from weaver.inputs.tokens import estimate
 from weaver.prompt import PromptBuilder
 
@@ -162,18 +163,84 @@ def test_citations_lead_back_to_the_retrievers_ranks():
     builder = PromptBuilder(Weaver())
     send(builder, [A, B, C], "One?")
     prompt = send(builder, [C, B, A, B], "Two?")
-    c, b, a, _ = prompt.labels
-    answer = f"So [{a}]. Also [{c.upper()}; {b}][{a}], not [7], [zzzzz] or {c}."
+    c, b, a, twin = prompt.labels
+    answer = f"So [{a}]. Also [{c}; {twin}][{a}] and source {b}, not [7], [zzzzz] or {c}0."
     assert prompt.plan.order[:3] == [2, 1, 0]
-    assert prompt.cited(answer) == [2, 0, 1, 3]
-    assert prompt.renumber(answer) == f"So [3]. Also [1; 2, 4][3], not [7], [zzzzz] or {c}."
+    assert prompt.cited(answer) == [2, 0, 3, 1]
+    assert (
+        prompt.renumber(answer) == f"So [3]. Also [1; 4][3] and source 2, not [7], [zzzzz] or {c}0."
+    )
+    assert prompt.renumber(f"[{a}-{c}]") == "[3, 2, 1]"
+
+
+def label_of(text):
+    return PromptBuilder(Weaver()).build([text], "Why?").labels[0]
+
+
+@pytest.mark.parametrize("place", ["question", "chunk", "instructions", "user", "tool"])
+@pytest.mark.parametrize("form", ["It costs {} won.", "See ticket [{}]."])
+def test_a_number_of_the_request_is_no_label(place, form):
+    words = form.format(label_of(A))
+    texts = {
+        "question": "Why?",
+        "chunk": B,
+        "instructions": "Help.",
+        "user": "Hi.",
+        "tool": "None.",
+    }
+    texts[place] = words
+    history = [{"role": role, "content": texts[role]} for role in ("user", "tool")]
+    builder = PromptBuilder(Weaver(), instructions=texts["instructions"])
+    prompt = builder.build([A, texts["chunk"]], texts["question"], history=history)
+    assert (prompt.renumber(words), prompt.cited(words)) == (words, [])
+
+
+def test_twins_keep_the_prefix_when_their_ranks_swap():
+    builder = PromptBuilder(Weaver())
+    one, other = Chunk(id=1, text=A), Chunk(id=2, text=A)
+    first = send(builder, [one, other], "Why?")
+    second = send(builder, [other, one], "Why?")
+    assert second.messages == first.messages
+    assert [second.labels[rank] for rank in second.plan.order] == first.labels
+
+
+def test_a_chunk_does_not_take_the_label_of_another_in_the_history():
+    history = [{"role": "user", "content": f"Sources:\n\n[{label_of(A)}] {B}\n\nQuestion: One?"}]
+    builder = PromptBuilder(Weaver(), layout="append_only")
+    prompt = builder.build([A], "Two?", history=[*history, TURN[1]])
+    assert prompt.cited(f"[{label_of(A)}]") == []
+
+
+@pytest.mark.parametrize("excerpt", [f"{A[:30]} {MARK}", f"{MARK} {A[30:60]} {MARK}"])
+def test_a_chunk_has_the_label_of_its_excerpt_in_the_history(excerpt):
+    history = [{"role": "user", "content": f"Sources:\n\n[{label_of(A)}] {excerpt}\n\nQuestion: ?"}]
+    builder = PromptBuilder(Weaver(), layout="append_only")
+    prompt = builder.build([A], "Two?", history=[*history, TURN[1]])
+    assert (prompt.plan.chunks, prompt.labels) == ([A], [label_of(A)])
+
+
+def test_a_range_of_labels_follows_the_history():
+    builder = PromptBuilder(Weaver(), layout="append_only", ranking=True)
+    first = send(builder, [A, B, C], "One?")
+    a, b, _ = first.labels
+    second = send(builder, [A, C, B], "Two?", history=first.history(f"See [{a}]."))
+    assert (second.plan.chunks, second.renumber(f"[{a}-{b}]")) == ([], "[1, 3]")
+
+
+def test_a_history_with_labels_of_five_letters_still_leads_to_the_sources():
+    old = f"Sources:\n\n[bcdfg] {A}\n\n[hjklm] {B}\n\nQuestion: One?"
+    history = [{"role": "user", "content": old}, {"role": "assistant", "content": "[bcdfg]"}]
+    prompt = PromptBuilder(Weaver(), layout="append_only").build([C, A], "Two?", history=history)
+    answer = f"[bcdfg], [hjklm] and [{prompt.labels[0]}]"
+    assert (prompt.cited(answer), prompt.renumber(answer)) == ([1, 0], "[2], [hjklm] and [1]")
 
 
 @given(st.lists(st.text(), max_size=5), st.text(), st.sampled_from(LAYOUTS))
 def test_any_text_reaches_the_prompt_unchanged(texts, question, layout):
     prompt = PromptBuilder(Weaver(), layout=layout).build(texts, question, history=TURN)
+    assert len(set(prompt.labels)) == len(texts)
     for label, text in zip(prompt.labels, texts, strict=True):
-        assert flat(prompt).count(f"[{label}] {text}\n\n") == texts.count(text)
+        assert flat(prompt).count(f"[{label}] {text}\n\n") == 1
     assert flat(prompt).endswith(question)
 
 

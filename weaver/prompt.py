@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from weaver.api import Weaver, runtime_of
 from weaver.errors import LoggableError, SettingsError, check_count
+from weaver.excerpts.marks import MARK
 from weaver.formats import providers
 from weaver.formats.content import Message, blocks, tagged, text_of, unmarked
 from weaver.inputs import tokens
@@ -31,11 +32,18 @@ INSTRUCTIONS = (
     "Answer the question from the sources. Each source starts with its label in square brackets."
     " Cite the sources that you use by those labels. If they do not hold the answer, say so."
 )
-_OPENING, _ASKING = "Sources:\n\n", "Question: "
+_OPENING = "Sources:\n\n"
+_RANKING = "Most relevant first: "
+_ASKING = "Question: "
+_SPEAKERS = "user", "assistant", "model"
 _MESSAGE_TOKENS = 5
 """What a chat template puts around a message: 5 tokens in ChatML and in Llama 3."""
 
-_OWN_LABEL = re.compile(r"(?<=\[)\d{6}(?=\])")
+_SOURCE = re.compile(r"^\[(\d{6})\] (?=(.{0,80}))", re.MULTILINE)
+"""A chunk's label in an earlier turn, and how the text under it starts."""
+_RANKING_LINE = re.compile(rf"^{_RANKING}.*", re.MULTILINE)
+_LETTERS = re.compile(r"\b[b-df-hj-np-tv-xz]{5}\b")
+"""A label as earlier releases wrote it. A stored history may still have chunks under those."""
 
 
 def _key(message: Message) -> int:
@@ -51,13 +59,51 @@ def render(text: str, label: str | None = None) -> str:
     return f"[{label or new_label(text, '', ())}] {text}\n\n"
 
 
-def _labelled(texts: Iterable[str], taken: set[str]) -> list[str]:
-    """Give each text a label that is not `taken`, and add it to those."""
-    labels = []
-    for text in texts:
-        labels.append(new_label(text, "", taken))
-        taken.add(labels[-1])
-    return labels
+class _Labeller:
+    """Gives labels that mean nothing else in a request.
+
+    `sent` has the history's user messages, in which `append_only` keeps chunks with their labels.
+    """
+
+    def __init__(self, sent: Sequence[str], others: Iterable[str]) -> None:
+        self._sent = "\n".join(sent)
+        self._starts = {
+            label: start.removeprefix(MARK).partition(MARK[0])[0].strip()
+            for label, start in _SOURCE.findall(self._sent)
+        }
+        words = _RANKING_LINE.sub("", _SOURCE.sub("", self._sent))
+        self._taken = numbers_in([words, *others])
+
+    def labels(self, texts: Sequence[str], given: Iterable[str] = ()) -> list[str]:
+        """Of twins, the first gets the label that it would have alone."""
+        taken = self._taken | numbers_in([*texts, *given])
+        labels = []
+        for text in texts:
+            label = new_label(text, "", taken)
+            while self._starts.get(label, "") not in text:  # an earlier turn's chunk has it
+                taken.add(label)
+                label = new_label(text, "", taken)
+            taken.add(label)
+            labels.append(label)
+        return labels
+
+    def standing(self, texts: Sequence[str], labels: Sequence[str]) -> list[int]:
+        """Return the indexes of the chunks that the history has, in its order.
+
+        Each must be whole, so that a trimmed or edited history never loses a document.
+        """
+        places = [self._sent.find(render(*each)) for each in zip(texts, labels, strict=True)]
+        return sorted((i for i, place in enumerate(places) if place >= 0), key=places.__getitem__)
+
+    def former(self, texts: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
+        """Return the present label of each chunk that the history has under letters."""
+        former = {}
+        for letters in set(_LETTERS.findall(self._sent)):
+            for text, label in zip(texts, labels, strict=True):
+                if render(text, letters) in self._sent:
+                    former[letters] = label
+                    break
+        return former
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +118,7 @@ class Prompt(Generic[T]):
     labels: list[str]
     """The label under which the model sees each of them."""
     _labels: Labels = field(repr=False)
+    _former: Mapping[str, str] = field(repr=False)
     _turns: list[Message] = field(repr=False)
     _request: Callable[[], dict[str, Any]] = field(repr=False)
 
@@ -82,15 +129,18 @@ class Prompt(Generic[T]):
 
     def cited(self, answer: str) -> list[int]:
         """Return the indexes of the sources that `answer` cites, by first mention."""
-        return [int(number) - 1 for number in self._labels.cited(answer)]
+        return [int(number) - 1 for number in self._labels.cited(self._in_digits(answer))]
 
     def renumber(self, answer: str) -> str:
         """Rewrite the labels that `answer` cites as the retriever's ranks, counted from 1."""
-        return self._labels.mapped(answer)
+        return self._labels.mapped(self._in_digits(answer))
 
     def history(self, answer: str) -> list[Message]:
         """Return the history to pass for the next turn, given the model's unaltered answer."""
         return [*self._turns, {"role": "assistant", "content": answer}]
+
+    def _in_digits(self, answer: str) -> str:
+        return _LETTERS.sub(lambda found: self._former.get(found[0], found[0]), answer)
 
 
 class PromptBuilder:
@@ -144,21 +194,21 @@ class PromptBuilder:
         """
         runtime = self._runtime
         kind, guesses = runtime.engine_kind, runtime.reader.guesses
-        ranked = retrieved = as_list(items)
-        texts = [self._text(item) for item in ranked]
-        past, tools = [dict(message) for message in history], list(tools)
+        retrieved = as_list(items)
+        texts = [self._text(item) for item in retrieved]
+        past = [dict(message) for message in history]
+        tools = list(tools)
         sent = [text_of(message) for message in past if message.get("role") == "user"]
-        users_words = (_OWN_LABEL.sub("", text) for text in sent)  # less the sources' labels
-        taken = numbers_in([repr([self._instructions, tools]), *users_words, question, *texts])
-        labels = _labelled(texts, taken)
-        there = set[int]()
-        if self._layout == "append_only":
-            there = {i for i, text in enumerate(texts) if _stands_in(sent, render(text, labels[i]))}
-        new = [i for i in range(len(texts)) if i not in there]
-        ranked, texts = [ranked[i] for i in new], [texts[i] for i in new]
+        # An answer in the history has the sources' labels by right.
+        others = [message for message in past if message.get("role") not in _SPEAKERS]
+        fixed = [text_of({"content": self._instructions}), json.dumps(tools, default=repr)]
+        labeller = _Labeller(sent, [*fixed, *map(text_of, others), question])
+        labels = labeller.labels(texts)
+        there = labeller.standing(texts, labels) if self._layout == "append_only" else []
+        new = [rank for rank in range(len(texts)) if rank not in there]
 
         asking = self._asking(question, labels)
-        opening = _OPENING if texts else ""
+        opening = _OPENING if new else ""
         system = [{"role": "system", "content": self._instructions}] if self._instructions else []
         if scope is not None and kind not in providers.SALTED:
             empty = [{"role": "system", "content": ""}]
@@ -178,23 +228,23 @@ class PromptBuilder:
         )
         query = of_questions([*(text.rpartition(_ASKING)[2] for text in sent[-1:]), question])
         plan = runtime.items.plan(
-            ranked,
+            [retrieved[rank] for rank in new],
             frame,
             allow=allow,
             max_tokens=max_tokens,
             query=query,
             trim=self._trim(new),
         )
-        shown = there.union(new[i] for i in plan.order if i is not None)
-        asking = self._asking(question, [labels[i] for i in sorted(shown)])
-        added = [self._text(item) for item in plan.added]
-        extra = count(len(labels))
-        labels += _labelled(added, taken)
-        ranks = [next(extra) if i is None else new[i] for i in plan.order]
+
+        bridged = count(len(retrieved))
+        ranks = [next(bridged) if i is None else new[i] for i in plan.order]
+        texts += map(self._text, plan.added)
+        labels = _as_shown(labeller, texts, {rank: labels[rank] for rank in there}, ranks)
+        shown = [*there, *ranks]
+        ranking = [labels[rank] for rank in sorted(shown) if rank < len(retrieved)]
+        asking = self._asking(question, ranking)
         excerpts = zip(ranks, plan.texts, strict=True)
-        wholes = dict(zip(new, texts, strict=True)) | dict(enumerate(added, len(retrieved)))
-        pieces = [render(text or wholes[rank], labels[rank]) for rank, text in excerpts]
-        numbers = {labels[rank]: str(rank + 1) for rank in (*sorted(there), *ranks)}
+        pieces = [render(excerpt or texts[rank], labels[rank]) for rank, excerpt in excerpts]
         pieces[:1] = [opening + piece for piece in pieces[:1]]
         sources: Content = "".join(pieces)
         if kind in providers.MARKERS and pieces:
@@ -211,9 +261,15 @@ class PromptBuilder:
         def request() -> dict[str, Any]:
             return providers.request(kind, messages, runtime.cache_salt(scope), tools)
 
-        turns = [*past, {"role": "user", "content": kept}]
         return Prompt(
-            messages, plan, retrieved + plan.added, labels, Labels(numbers), turns, request
+            messages=messages,
+            plan=plan,
+            sources=retrieved + plan.added,
+            labels=labels,
+            _labels=Labels({labels[rank]: str(rank + 1) for rank in shown}),
+            _former=labeller.former([texts[i] for i in shown], [labels[i] for i in shown]),
+            _turns=[*past, {"role": "user", "content": kept}],
+            _request=request,
         )
 
     def _trim(self, ranks: Sequence[int]) -> Trim:
@@ -222,8 +278,8 @@ class PromptBuilder:
     def _asking(self, question: str, labels: Sequence[str]) -> str:
         if not (self._ranking and labels):
             return _ASKING + question
-        ranking = " ".join(f"[{label}]" for label in dict.fromkeys(labels))
-        return f"Most relevant first: {ranking}\n\n{_ASKING}{question}"
+        ranking = " ".join(f"[{label}]" for label in labels)
+        return f"{_RANKING}{ranking}\n\n{_ASKING}{question}"
 
     def _text(self, item: object) -> str:
         text = self._runtime.reader.parts(item, needs_text=True)[0]
@@ -242,6 +298,19 @@ class PromptBuilder:
             except LoggableError:  # a broken tokenizer is reported when the chunks are planned
                 total += _MESSAGE_TOKENS + tokens.estimate(content)
         return total
+
+
+def _as_shown(
+    labeller: _Labeller, texts: Sequence[str], kept: Mapping[int, str], ranks: Sequence[int]
+) -> list[str]:
+    """Return the labels by rank. They are given in the prompt's order, so that a twin which comes
+    later, or is left out, cannot take the label of a cached chunk.
+    """
+    order = [rank for rank in dict.fromkeys([*ranks, *range(len(texts))]) if rank not in kept]
+    given = [*kept.values(), *(texts[rank] for rank in kept)]
+    new = labeller.labels([texts[rank] for rank in order], given)
+    labels = {**kept, **dict(zip(order, new, strict=True))}
+    return [labels[rank] for rank in range(len(texts))]
 
 
 def _with_sources(sources: Content, messages: list[Message]) -> list[Message]:
@@ -279,8 +348,3 @@ def _marked(
         for place, block in enumerate(blocks(sources), len(before) + 1)
     ]
     return each(system, 0), each(before, 1), chunks or ""
-
-
-def _stands_in(sent: list[str], rendered: str) -> bool:
-    """Look for the whole chunk, so that a trimmed or edited history never loses a document."""
-    return any(rendered in content for content in sent)

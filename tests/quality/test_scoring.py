@@ -7,6 +7,7 @@ from weaver.quality.scoring import exact_match, f1, paired
 
 def test_the_scores():
     assert exact_match("The Paris. [bcdfg] [1, 2]", ["Rome", "paris"]) == 1
+    assert exact_match("Paris [482913, 730518, 119204]", ["Paris"]) == 1
     assert exact_match("in Paris", ["Paris"]) == exact_match("", ["A"]) == 0
     assert exact_match("[Paris]", ["Paris"]) == 1
     assert f1("It is in Paris", ["Rome", "Paris, France"]) == pytest.approx(1 / 3)

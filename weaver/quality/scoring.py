@@ -9,7 +9,7 @@ from statistics import fmean
 
 import regex
 
-_CITATION = regex.compile(r"\[(?:[\d, ]{1,20}|[b-z]{5}(?:, ?[b-z]{5}){0,20})\]")
+_CITATION = regex.compile(r"\[(?:[\d, ]{1,160}|[b-z]{5}(?:, ?[b-z]{5}){0,20})\]")
 _PUNCTUATION = regex.compile(r"[\p{P}\p{S}]")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
