@@ -28,10 +28,20 @@ def order(body):
     return "".join(dict.fromkeys(re.findall(r"Passage (\w) says", json.dumps(body))))
 
 
+def label(body):
+    """Return the one under which the model sees passage A."""
+    found = re.search(r'<doc id=\\"(\d+)\\">Passage A', json.dumps(body))
+    return found[1] if found else ""
+
+
+def is_rewritten(body):
+    return len(label(body)) == 6
+
+
 def _answer(body):
-    """It cites passage A, in pieces that cut the citation, and ends as if another began."""
-    cited = re.search(r'<doc id=\\"(\d)\\">Passage A', json.dumps(body))
-    return ["See [", f"{cited[1]}] and", " ["] if cited else ["The ", "28th."]
+    """It cites passage A, in pieces that cut the label, and ends as if another began."""
+    cited = label(body)
+    return [f"See [{cited[:3]}", f"{cited[3:]}] and", " ["] if cited else ["The ", "28th."]
 
 
 def _query(body, turns):
@@ -112,6 +122,40 @@ def model(body, path):
     return api.get(path.rpartition("/")[2], lambda _: (404, {"error": "no such route"}))(body)
 
 
+def refusing(reply):
+    """Return a route that gives `reply` to any request with weaver's labels."""
+    return lambda body, path: reply if is_rewritten(body) else model(body, path)
+
+
+def error_event(api, kind="invalid_request_error", code=400):
+    """Return a stream that has only an error."""
+    if api == "messages":
+        return 200, event("error", error={"type": kind, "message": "no"})
+    if api == "responses":
+        error = {"type": kind, "code": kind, "message": "no", "param": None}
+        return 200, event("error", error=error, sequence_number=0)
+    return 200, event(error={"type": kind, "message": "no", "code": code})
+
+
+def thinking(body, _path=None):
+    """Claude, for whom the history's thinking is bound to a prompt that is now forgotten."""
+    if body["thinking"].get("block_binding") == {"prefix_mismatch_behavior": "drop_block"}:
+        return anthropic(body)
+    told = (
+        "The block does not match its prefix. See thinking.block_binding.prefix_mismatch_behavior"
+    )
+    return 400, {"type": "error", "error": {"type": "invalid_request_error", "message": told}}
+
+
+def after_thinking(names):
+    """Return the arguments of the next turn, after an answer with a signed block."""
+    block = {"type": "thinking", "thinking": "Hm.", "signature": "c2lnbmVk"}
+    said = {"role": "assistant", "content": [block, {"type": "text", "text": "Hello."}]}
+    turns = [*messages(names), said, {"role": "user", "content": "Sure?"}]
+    budget = {"type": "enabled", "budget_tokens": 1024}
+    return {"messages": turns, "max_tokens": 2000, "thinking": budget}
+
+
 def first(reply, then=model, times=1):
     """Return a route that gives `reply` so many times."""
     replies = [reply] * times
@@ -127,9 +171,9 @@ def ask(client, api, names, stream=False, model="m", **options):
 def create(client, api, names, stream=False, model="m", question="Why?", **options):
     turns, options = messages(names, question), options | {"model": model, "stream": stream}
     if api == "responses":
-        return client.responses.create(input=turns, **options)
+        return client.responses.create(input=turns, **{"store": False} | options)
     if api == "messages":
-        return client.messages.create(messages=turns, max_tokens=9, **options)
+        return client.messages.create(messages=turns, max_tokens=99, **options)
     return client.chat.completions.create(messages=turns, **options)
 
 

@@ -6,6 +6,7 @@ import gc
 import gzip
 import inspect
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -19,7 +20,7 @@ import pytest
 
 from tests import standin
 from tests.adapters import scripted
-from tests.adapters.scripted import CACHED, ask, first, messages, order
+from tests.adapters.scripted import CACHED, ask, first, is_rewritten, messages, order
 from tests.support import ROOT, free_port
 from weaver.adapters import client as module
 from weaver.adapters.client import Middleware
@@ -31,6 +32,7 @@ pytestmark = pytest.mark.slow
 
 THIRD = "See [3] and ["
 """The answer for a client that has passage A third."""
+REFUSED = 400, {"type": "error", "error": {"type": "invalid_request_error", "message": "too long"}}
 
 
 @pytest.fixture
@@ -62,6 +64,10 @@ async def settled(value):
 async def answer(client, api, names, stream=False, **options):
     """As `ask`, for either kind of client."""
     reply = await settled(scripted.create(client, api, names, stream, **options))
+    return await text_in(reply, stream)
+
+
+async def text_in(reply, stream):
     if hasattr(reply, "__aiter__"):
         return "".join([scripted.text_of(each) async for each in reply])
     return "".join(map(scripted.text_of, reply if stream else [reply]))
@@ -71,6 +77,10 @@ def sent(server):
     return [order(body) for _, body in server.seen]
 
 
+def rewritten(server):
+    return [is_rewritten(body) for _, body in server.seen]
+
+
 def totals(middleware):
     stats = middleware.stats()
     return stats.requests, stats.observed, stats.cancelled, stats.errors
@@ -78,11 +88,12 @@ def totals(middleware):
 
 both = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 streams = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+apis = pytest.mark.parametrize("api", ["chat", "responses", "messages"])
 
 
 @both
 @streams
-@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+@apis
 async def test_it_reorders_maps_and_observes(middleware, server, api, stream, is_async):
     client = connect(middleware, server.url, api, is_async)
     assert await answer(client, api, "ABC", stream) == "See [1] and ["
@@ -148,7 +159,8 @@ async def test_a_compressed_reply(middleware, server, stream, is_async):
     for names in ("ABC", "CBA"):
         body = {"messages": messages(names), "stream": stream}
         response = await settled(http.post(f"{server.url}/v1/chat/completions", json=body))
-    assert "3]" in response.text
+    assert "[3" in response.text
+    assert scripted.label(server.seen[-1][1])[3:] + "]" not in response.text
     assert "content-encoding" not in response.headers
     assert response.headers.get("content-length") == (
         None if stream else str(len(response.content))
@@ -194,14 +206,110 @@ def test_it_says_that_it_cannot_help_on_vertex(middleware, server, caplog):
 
 
 @both
+@apis
+@pytest.mark.parametrize("refusal", ["whole", "stream", "event"])
+async def test_a_refused_rewrite_gives_way_to_the_clients_own_request(
+    middleware, server, api, refusal, is_async
+):
+    reply = scripted.error_event(api) if refusal == "event" else REFUSED
+    server.routes["*"] = scripted.refusing(reply)
+    client = connect(middleware, server.url, api, is_async)
+    for _ in range(2):  # the second is not rewritten
+        assert await answer(client, api, "CBA", refusal != "whole") == THIRD
+    assert rewritten(server) == [True, False, False]
+    own = server.seen[1][1]
+    assert own.get("messages", own.get("input")) == messages("CBA")
+    assert "stream_options" not in own
+    assert (middleware.stats().fallbacks, middleware.stats().errors) == (1, 0)
+
+
+@both
+@streams
+async def test_a_fallback_has_the_clients_bytes_and_says_so(middleware, server, stream, is_async):
+    server.routes["*"] = scripted.refusing(REFUSED)
+    http = middleware.wrap(httpx2.AsyncClient() if is_async else httpx2.Client())
+    body = json.dumps({"messages": messages("CBA"), "stream": stream}, indent=1).encode()
+    response = await settled(http.post(f"{server.url}/v1/chat/completions", content=body))
+    assert (response.status_code, response.headers["X-Weaver"]) == (200, "fallback")
+    assert server.last[1] == body
+
+
+@both
+@streams
+@pytest.mark.parametrize("api", ["chat", "messages"])
+@pytest.mark.parametrize("status", [401, 429])
+async def test_a_refusal_that_is_not_about_the_body_is_not_repeated(
+    middleware, server, status, api, stream, is_async
+):
+    server.routes["*"] = status, REFUSED[1]
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as raised:
+        await answer(connect(middleware, server.url, api, is_async), api, "CBA", stream)
+    assert (raised.value.status_code, rewritten(server)) == (status, [True])
+    assert (totals(middleware), middleware.stats().fallbacks) == ((0, 0, 1, 0), 0)
+
+
+@both
+@streams
+async def test_bound_thinking_gets_the_remedy_on_the_last_try(middleware, server, stream, is_async):
+    client = connect(middleware, server.url, "messages", is_async)
+    await answer(client, "messages", "CBA")
+    server.routes["*"] = scripted.thinking
+    server.seen.clear()
+    options = scripted.after_thinking("CBA") | {"extra_headers": {"anthropic-beta": "own"}}
+    reply = await settled(client.messages.create(model="m", stream=stream, **options))
+    assert await text_in(reply, stream) == THIRD
+    assert rewritten(server) == [True, False, False]
+    assert ["block_binding" in body["thinking"] for _, body in server.seen] == [False, False, True]
+    assert server.seen[-1][0]["anthropic-beta"].startswith("own,thinking-binding-controls")
+
+
+@both
+@streams
+@pytest.mark.parametrize("api", ["chat", "messages"])
+@pytest.mark.parametrize("names", ["CBA", ""], ids=["changed", "unchanged"])
+async def test_a_digest_goes_only_with_its_own_bytes(
+    middleware, server, names, api, stream, is_async
+):
+    digest = {"Content-Digest": "sha-256=:AAAA:"}
+    described = digest | {"ETag": '"1"'}
+    server.routes["*"] = lambda body, path: (*scripted.model(body, path), 0, described)
+    client = connect(middleware, server.url, api, is_async, default_headers=digest)
+    raw = await settled(scripted.create(client.with_raw_response, api, names, stream))
+    kept = [name in raw.headers for name in described]
+    assert [*kept, "Content-Digest" in server.seen[0][0]] == [not names] * 3
+    await settled(raw.http_response.aclose() if is_async else raw.http_response.close())
+
+
+@both
+@apis
+@pytest.mark.parametrize("body", [b"", b": ping\n\n"], ids=["empty", "comment"])
+async def test_a_stream_with_no_token_takes_the_record_back(
+    middleware, server, body, api, is_async
+):
+    server.routes["*"] = 200, body
+    assert await answer(connect(middleware, server.url, api, is_async), api, "CBA", True) == ""
+    assert (rewritten(server), totals(middleware)) == ([True], (0, 0, 1, 0))
+
+
+@streams
+def test_a_request_that_no_step_changes_keeps_its_bytes(server, stream):
+    text = messages("ABC")[0]["content"]
+    turns = [{"role": "user", "content": re.sub(r' id="\d"', "", text)}]
+    body = json.dumps({"messages": turns, "stream": stream}, indent=1).encode()
+    with contextlib.closing(Middleware(tag="doc")) as middleware:
+        middleware.wrap(httpx2.Client()).post(f"{server.url}/v1/chat/completions", content=body)
+        assert (server.last[1], middleware.stats().requests) == (body, 1)
+
+
+@both
 @streams
 async def test_an_error_takes_the_record_back(middleware, server, stream, is_async):
-    server.routes["*"] = first((400, {"error": {"message": "too long"}}))
+    server.routes["*"] = first(REFUSED, times=2)
     client = connect(middleware, server.url, is_async=is_async)
     with pytest.raises(openai.BadRequestError, match="too long"):
         await answer(client, "chat", "ABC", stream)
     await answer(client, "chat", "CBA", stream)
-    assert sent(server) == ["ABC", "CBA"]
+    assert (sent(server), rewritten(server)) == (["ABC", "ABC", "CBA"], [True, False, True])
     assert totals(middleware) == (1, 1, 1, 0)
 
 
@@ -226,10 +334,10 @@ async def test_so_does_a_cancelled_task(middleware, server):
 
 
 def test_so_does_an_error_event_before_any_token(middleware, server):
-    server.routes["*"] = 200, standin.event(error={"message": "overloaded"})
+    server.routes["*"] = 200, standin.event(error={"message": "overloaded", "code": 503})
     with pytest.raises(openai.APIError, match="overloaded"):
         ask(connect(middleware, server.url), "chat", "ABC", stream=True)
-    assert totals(middleware) == (0, 0, 1, 0)
+    assert (rewritten(server), totals(middleware)) == ([True], (0, 0, 1, 0))
 
 
 @both
@@ -249,7 +357,7 @@ async def test_a_closed_stream_stays_recorded_only_after_a_token(
 def test_a_dropped_stream_can_be_collected_under_the_planners_lock(middleware, server):
     stream = scripted.create(connect(middleware, server.url), "chat", "ABC", stream=True)
     next(stream), next(stream)
-    with middleware._first.runtime.state.guard.lock:
+    with middleware._first._runtime.state.guard.lock:
         del stream
         (collector := threading.Thread(target=gc.collect)).start()
         collector.join(20)
@@ -285,33 +393,36 @@ async def test_an_upstream_that_refuses_stream_options_is_asked_once(middleware,
     await answer(client, "chat", "ABC", stream=True)
     assert await answer(client, "chat", "CBA", stream=True) == THIRD
     assert ["stream_options" in body for _, body in server.seen] == [True, False, False]
-    assert (sent(server), totals(middleware)) == (["ABC"] * 3, (2, 0, 1, 0))
+    assert rewritten(server) == [True, False, True]
+    assert (sent(server), totals(middleware)) == (["ABC", "ABC", "CBA"], (1, 0, 1, 0))
 
 
 @both
 @pytest.mark.parametrize(
-    ("owner", "name", "stream", "cited"),
+    ("owner", "name", "stream", "is_mapped"),
     [
-        (Rewriter, "rewrite", False, 3),
-        (Rewriter, "record", False, 3),
-        (Reply, "whole", False, 1),
-        (Reply, "_map_piece", True, 1),
+        (Rewriter, "rewrite", False, True),
+        (Rewriter, "record", False, True),
+        (Rewriter, "observe", True, True),
+        (Reply, "whole", False, False),
+        (Reply, "_map", True, False),
     ],
 )
 async def test_a_fault_of_weaver_fails_no_request(
-    middleware, server, monkeypatch, caplog, owner, name, stream, cited, is_async
+    middleware, server, monkeypatch, caplog, owner, name, stream, is_mapped, is_async
 ):
     client = connect(middleware, server.url, is_async=is_async)
     await answer(client, "chat", "ABC")
-    monkeypatch.setattr(owner, name, lambda own, *_: getattr(own, "labels", True) and {}["secret"])
-    assert await answer(client, "chat", "CBA", stream) == f"See [{cited}] and ["
+    monkeypatch.setattr(owner, name, lambda *_: {}["secret"])
+    text = await answer(client, "chat", "CBA", stream)
+    assert text == (THIRD if is_mapped else f"See [{scripted.label(server.seen[-1][1])}] and [")
     assert middleware.stats().errors == 1
     assert "KeyError" in caplog.text
     assert "secret" not in caplog.text
 
 
 def test_a_stream_that_weaver_cannot_read_at_all_loses_no_byte(middleware, server, monkeypatch):
-    monkeypatch.setattr(Reply, "_event", lambda *_: 1 / 0)
+    monkeypatch.setattr(Reply, "_read", lambda *_: 1 / 0)
     body = {"messages": messages("ABC"), "stream": True}
     server.routes["*"] = reply = scripted.chat(body)
     http = middleware.wrap(httpx2.Client())
@@ -373,9 +484,10 @@ async def test_a_large_request_is_rewritten_off_the_event_loop(middleware, serve
         Rewriter, "rewrite", lambda *given: threads.append(threading.get_ident()) or rewrite(*given)
     )
     client = connect(middleware, server.url, is_async=True)
-    await answer(client, "chat", "ABC")
+    for _ in range(2):  # the first to a base URL may load a tokenizer
+        await answer(client, "chat", "ABC")
     assert await answer(client, "chat", "CBA", question="Why? " * 200_000) == THIRD
-    assert [each == threading.get_ident() for each in threads] == [True, False]
+    assert [each == threading.get_ident() for each in threads] == [False, True, False]
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])
