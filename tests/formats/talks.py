@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from weaver.formats.transcript import Opaque, words_of
+from weaver.formats.wire import with_values
+
 SYSTEM = "Be brief."
 TOOL = {"name": "search", "description": "Search the documents."}
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string", "description": "Words."}}}
@@ -19,6 +22,24 @@ class Round(NamedTuple):
 
 def said(role, content, **fields):
     return {"role": role, "content": content, **fields}
+
+
+def tool_of(turn):
+    return turn.call.tool if turn.call else ""
+
+
+def text_of(turn):
+    return "".join(words_of(turn.before))
+
+
+def others_of(turn):
+    return [part.text for part in turn.before if isinstance(part, Opaque)]
+
+
+def in_capitals(request, turns):
+    """Write each text of those turns back at its path."""
+    pairs = (pair for turn in turns for pair in zip(turn.paths, words_of(turn.before), strict=True))
+    return with_values(request, {path: text.upper() for path, text in pairs})
 
 
 def _chat(step, arguments):

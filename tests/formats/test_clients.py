@@ -14,7 +14,7 @@ from tests.formats.talks import Round
 from tests.proxy.test_serve import metric, running
 
 EXPECTED = "서울\u2028[{}], or [1"
-"""httpx ends a line at U+2028, and the last bracket is held until the stream ends."""
+"""httpx ends a line at U+2028, and the last digit may be held until the stream ends."""
 
 
 def prompt(*names):
@@ -75,7 +75,7 @@ def proxy():
 
 def openai_whole(url, key, text):
     with openai.OpenAI(base_url=f"{url}/v1", api_key=key) as client:
-        reply = client.responses.create(model="m", instructions="Cite.", input=text)
+        reply = client.responses.create(model="m", instructions="Cite.", input=text, store=False)
     assert reply.output[0].content[0].text == "Try [1]."
     return reply.output_text
 
@@ -83,7 +83,7 @@ def openai_whole(url, key, text):
 def openai_events(url, key, text):
     with openai.OpenAI(base_url=f"{url}/v1", api_key=key) as client:
         parts = [talks.said("user", [{"type": "input_text", "text": text}])]
-        events = list(client.responses.create(model="m", input=parts, stream=True))
+        events = list(client.responses.create(model="m", input=parts, stream=True, store=False))
     assert [each.sequence_number for each in events] == list(range(len(events)))
     said = "".join(each.delta for each in events if each.type == "response.output_text.delta")
     assert events[-1].response.output_text == said
@@ -93,7 +93,7 @@ def openai_events(url, key, text):
 def openai_helper(url, key, text):
     with (
         openai.OpenAI(base_url=f"{url}/v1", api_key=key) as client,
-        client.responses.stream(model="m", input=text) as stream,
+        client.responses.stream(model="m", input=text, store=False) as stream,
     ):
         last = {each.type: each for each in stream}
         reply = stream.get_final_response()
@@ -117,6 +117,7 @@ def ollama_lines(url, key, text):
 
 def anthropic_after_a_call(url, key, text):
     body = talks.body("messages", "When?", Round([("a", "clock")], [("a", "Noon.")]))
+    body["max_tokens"] = 99
     body["messages"][-1]["content"].append({"type": "text", "text": text})
     with (
         anthropic.Anthropic(base_url=url, api_key=key) as client,
@@ -137,8 +138,10 @@ def anthropic_after_a_call(url, key, text):
     ],
 )
 def test_a_client_gets_its_own_labels_and_the_usage_is_counted(proxy, ask):
+    ask()  # which shows that what precedes them is shared
     before = metric(proxy, "reported_cached_tokens_total")
     assert ask(proxy.url, ask.__name__, prompt(*"ABC")) == EXPECTED.format(3)
     assert ask(proxy.url, ask.__name__, prompt(*"CAB")) == EXPECTED.format(1)
-    assert "".join(answer(proxy.upstream.seen[-1][1])) == EXPECTED.format(3)  # it was reordered
+    sent = json.dumps(proxy.upstream.seen[-1][1])
+    assert re.findall(r'id=\\"\d{6}\\">Passage (.)', sent) == list("ABC")
     assert metric(proxy, "reported_cached_tokens_total") - before == 2 * 448

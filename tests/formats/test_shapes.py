@@ -8,17 +8,19 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from tests.formats import talks, upstreams
-from tests.formats.talks import Round, said
+from tests.formats.talks import Round, others_of, said, text_of, tool_of
 from tests.standin import event
-from weaver.errors import PassThroughError
 from weaver.formats import FORMATS
-from weaver.formats.sse import EventStream
+from weaver.formats.streams import EventStream
+from weaver.formats.transcript import Call, Mark
+from weaver.formats.wire import AddedCall
+from weaver.rewrite.labels import Labels
 from weaver.rewrite.replies import Reply
 
 WIRES = {wire.name: wire for wire in FORMATS}
 CHAT, MESSAGES, RESPONSES, OLLAMA = map(WIRES.get, ["chat", "messages", "responses", "ollama"])
 MARKER = {"cache_control": {"type": "ephemeral"}}
-LABELS = {"1": "10", "2": "1"}
+LABELS = Labels({"481516": "10", "234200": "1"})
 
 
 def events(raw):
@@ -26,19 +28,13 @@ def events(raw):
     return [json.loads(stream.data(each)) for each in stream.feed(raw)]
 
 
-def test_what_stored_digests_are_made_of_stays_as_it_is():
+def test_a_turn_has_what_a_template_renders_and_no_id_or_marker():
     image, other = {"type": "image_url", "id": "i", **MARKER}, {"type": "input_text", "text": "b"}
-    message = said("user", [{"type": "text", "text": "a"}, image, other], name="n", **MARKER)
+    parts = [{"type": "text", "text": "a"}, image, other, {"type": "text", "text": "c"}]
     for wire in (CHAT, MESSAGES):
-        [turn] = wire.turns({"messages": [message]})
-        assert (turn.role, turn.text) == ("user", "a\0\ufffc\0\ufffc")
-        assert turn.rest() == [image, other, ("name", "n"), *MARKER.items()]
-        assert turn.rendered() == [{"type": "image_url"}, other, ("name", "n")]
-
-
-def test_completions_has_no_tools():
-    with pytest.raises(PassThroughError, match=r"^shape$"):
-        WIRES["completions"].prepend({"prompt": "a"}, "Look.", "search", "found", "Ready.")
+        [turn] = wire.turns({"messages": [said("user", parts, name="n", **MARKER)]})
+        assert (turn.role, text_of(turn), turn.before.count(Mark.BREAK)) == ("user", "ac", 1)
+        assert others_of(turn) == ["image_url", "input_text\nb", "n"]
 
 
 def test_chats_legacy_results_and_custom_tools_are_named():
@@ -48,7 +44,7 @@ def test_chats_legacy_results_and_custom_tools_are_named():
         said("assistant", None, tool_calls=[custom]),
         said("tool", [{"type": "text", "text": "two"}], tool_call_id="a"),
     ]
-    assert [(t.role, t.tool, t.text) for t in CHAT.turns({"messages": messages})] == [
+    assert [(t.role, tool_of(t), text_of(t)) for t in CHAT.turns({"messages": messages})] == [
         ("tool", "search", "one"),
         ("assistant", "", ""),
         ("tool", "grep", "two"),
@@ -72,7 +68,7 @@ def test_ollamas_results_are_named_or_else_paired_by_a_place_that_is_certain(cal
     calls = [{"function": {"name": name, "arguments": {}}} for name in called]
     results = [said("tool", "x", tool_name=name) for name in told]
     turns = OLLAMA.turns({"messages": [said("assistant", "", tool_calls=calls), *results]})
-    assert [each.tool for each in turns[1:]] == tools
+    assert [tool_of(each) for each in turns][1:] == tools
 
 
 def calling(**fields):
@@ -115,34 +111,52 @@ GEMINI = {"google": {"thought_signature": "s"}}
     ],
 )
 def test_a_signed_or_encrypted_turn_is_known(wire, message, signed):
-    turns = wire.turns(talks.body(wire.name, "Why?", message))
+    turns = list(wire.turns(talks.body(wire.name, "Why?", message)))
     assert [each.signed for each in turns] == [False, False, signed]
     assert turns[-1].role == "assistant"
 
 
+def taking(**schema):
+    parameters = {"type": "object", "properties": {"id": schema}}
+    return {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
+
+
 @pytest.mark.parametrize(
-    ("wire", "fields", "structured"),
+    ("wire", "fields", "reason"),
     [
-        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, True),
-        (RESPONSES, {"text": {"format": {"type": "text"}, "verbosity": "low"}}, False),
-        (RESPONSES, {"tool_choice": {"type": "function", "name": "f"}}, True),
-        (RESPONSES, {"tool_choice": "required"}, True),
-        (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "required"}}, True),
-        (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "auto"}}, False),
-        (RESPONSES, {"background": True}, True),
-        (RESPONSES, {"background": False, "tool_choice": "auto"}, False),
-        (
-            CHAT,
-            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}},
-            False,
-        ),
-        (OLLAMA, {"format": "json"}, True),
-        (OLLAMA, {"format": {"type": "object"}}, True),
-        (OLLAMA, {"format": ""}, False),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "structured"),
+        (RESPONSES, {"text": {"format": {"type": "text"}, "verbosity": "low"}}, ""),
+        (RESPONSES, {"tool_choice": "required"}, ""),  # a call's arguments are mapped
+        (RESPONSES, {"background": True}, "stored"),
+        (RESPONSES, {"store": None}, "stored"),
+        (RESPONSES, {"background": False, "tool_choice": "auto"}, ""),
+        (RESPONSES, {"max_output_tokens": 8}, "short"),
+        (RESPONSES, {"tools": [{"type": "code_interpreter"}]}, "tools"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "structured"),
+        (CHAT, {"store": True}, "stored"),
+        (CHAT, {"logprobs": True}, "structured"),
+        (CHAT, {"logprobs": False, "response_format": {"type": "text"}}, ""),
+        (CHAT, {"guided_choice": ["1", "2"]}, "structured"),
+        (CHAT, {"max_tokens": 1}, "short"),
+        (CHAT, {"max_tokens": -1}, ""),
+        (CHAT, taking(type="integer"), ""),
+        (CHAT, taking(type="string", enum=["fast", "slow"]), ""),
+        (CHAT, taking(type="integer", maximum=10), "tools"),
+        (CHAT, taking(type="array", items={"enum": [1, 2]}), "tools"),
+        (CHAT, taking(type="string", pattern="^[0-9]$"), "tools"),
+        (WIRES["completions"], {"logprobs": 0}, "structured"),
+        (MESSAGES, {"output_config": {"effort": "low"}}, ""),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "structured"),
+        (MESSAGES, {"mcp_servers": [{"name": "files"}]}, "tools"),
+        (OLLAMA, {"format": "json"}, "structured"),
+        (OLLAMA, {"format": {"type": "object"}}, "structured"),
+        (OLLAMA, {"format": ""}, ""),
+        (OLLAMA, {"options": {"num_predict": 4}}, "short"),
+        (CHAT, {"options": {}, "max_tokens": 4}, "short"),
     ],
 )
-def test_an_answer_that_cannot_be_mapped_is_structured(wire, fields, structured):
-    assert wire.is_structured(fields) == structured
+def test_labels_stay_where_weavers_could_be_refused_or_left_unmapped(wire, fields, reason):
+    assert wire.why_labels_stay({"store": False} | fields) == reason
 
 
 def hit(name, **fields):
@@ -159,41 +173,36 @@ def test_an_anthropic_message_is_its_results_and_then_its_other_blocks():
     body = talks.body("messages", "Why?", Round([("a", "search")], [("a", "one")]))
     body["messages"][-1]["content"] += [{"type": "text", "text": "more"}, {"type": "image"}]
     *_, result, words = MESSAGES.turns(body)
-    assert (result.role, words.role, words.text) == ("tool", "user", "more\0\ufffc")
-    assert words.rest() == [{"type": "image"}]
-    words.write("MORE\0\ufffc")
-    assert body["messages"][-1]["content"][1]["text"] == "MORE"
+    assert (result.role, words.role, text_of(words)) == ("tool", "user", "more")
+    assert others_of(words) == ["image"]
+    assert talks.in_capitals(body, [words])["messages"][-1]["content"][1]["text"] == "MORE"
 
 
-def test_search_results_are_counted_over_the_request_and_their_markers_keep_their_places():
+def test_search_results_are_counted_over_the_request():
     mixed, whole = [hit("b"), {"type": "text", "text": "note"}], [hit("c"), hit("d", **MARKER)]
     step = Round([(id_, "search") for id_ in "xyz"], [("x", mixed), ("y", []), ("z", whole)])
     body = talks.body("messages", said("user", [hit("a")]), step)
     *others, turn = MESSAGES.turns(body)
     assert {each.first_result for each in others} == {None}
-    assert (turn.first_result, turn.tool, MESSAGES.result_count(body)) == (2, "search", 4)
-    assert turn.text == json.dumps([hit("c"), hit("d")], ensure_ascii=False, separators=(",", ":"))
-    assert "서울" not in repr(turn.rest())
-    turn.write(json.dumps([hit("d"), hit("c")]))
-    assert body["messages"][-1]["content"][-1]["content"] == [hit("d"), hit("c", **MARKER)]
-    with pytest.raises(ValueError, match="shorter"):
-        turn.write(json.dumps([hit("d")]))
+    assert (turn.first_result, tool_of(turn), MESSAGES.result_count(body)) == (2, "search", 4)
+    assert text_of(turn) == json.dumps(
+        [hit("c"), hit("d")], ensure_ascii=False, separators=(",", ":")
+    )
+    assert others_of(turn) == []
 
 
-def test_search_results_are_prepended_only_where_they_exist():
-    MESSAGES.prepend(body := talks.body("messages", "Why?"), "Look.", "search", [hit("a")], "Yes.")
+def test_search_results_can_be_the_added_calls_result():
+    added = AddedCall("Look.", Call("search"), [hit("a")], "Yes.")
+    body = MESSAGES.with_call(talks.body("messages", "Why?"), added)
     talks.validate("messages", body)
-    assert MESSAGES.turns(body)[3].first_result == 0
-    for wire in (CHAT, RESPONSES, OLLAMA):
-        with pytest.raises(PassThroughError, match=r"^shape$"):
-            wire.prepend(talks.body(wire.name, "Why?"), "Look.", "search", [hit("a")], "Yes.")
+    assert list(MESSAGES.turns(body))[3].first_result == 0
 
 
 def test_a_historys_citations_are_found_in_its_answers():
     block = {"type": "text", "text": "a", "citations": [citation(1), {"document_index": 0}]}
     body = talks.body("messages", said("user", [copy.deepcopy(block)]), said("assistant", [block]))
-    [found] = MESSAGES.cited(body)
-    assert found is block["citations"][0]
+    path = "messages", 1, "content", 0, "citations", 0, "search_result_index"
+    assert MESSAGES.citations(body) == {path: 1}
 
 
 def test_a_replys_indexes_are_mapped_unless_they_are_out_of_range():
@@ -205,19 +214,15 @@ def test_a_replys_indexes_are_mapped_unless_they_are_out_of_range():
         start = event("content_block_start", index=0, content_block=whole(first)["content"][0])
         return start + event("content_block_delta", index=0, delta=delta)
 
-    reply = Reply(MESSAGES, {}, (), False)
-    reply.indexes = [2, 0, 1]
+    reply = Reply(MESSAGES, Labels({}), [2, 0, 1], False)
     assert json.loads(reply.whole(json.dumps(whole(0, 2, 3, -1)).encode())) == whole(2, 1, 3, -1)
     assert events(reply.feed(stream(0, 1))) == events(stream(2, 0))
     assert reply.feed(stream(3, 4)) == stream(3, 4)
 
 
-def test_responses_takes_a_string_and_keeps_it_when_a_round_is_prepended():
+def test_responses_takes_a_string():
     [turn] = RESPONSES.turns(body := {"input": "Why?"})
-    turn.write("How?")
-    assert (turn.role, turn.rest(), body) == ("user", [], {"input": "How?"})
-    RESPONSES.prepend(body, "Look.", "search", "found", "Ready.")
-    assert [each.text for each in RESPONSES.turns(body)] == ["Look.", "", "found", "Ready.", "How?"]
+    assert (turn.role, talks.in_capitals(body, [turn])) == ("user", {"input": "WHY?"})
 
 
 def test_responses_items_are_turns_of_which_only_messages_and_results_have_text():
@@ -228,39 +233,36 @@ def test_responses_items_are_turns_of_which_only_messages_and_results_have_text(
         {"type": "function_call_output", "call_id": "c", "output": parts},
         {"type": "shell_call_output", "call_id": "s", "output": [{"stdout": "x"}]},
     ]
-    assert [(each.role, each.tool, each.text) for each in RESPONSES.turns({"input": items})] == [
+    assert [
+        (each.role, tool_of(each), text_of(each)) for each in RESPONSES.turns({"input": items})
+    ] == [
         ("developer", "", "Obey."),
         ("assistant", "", ""),
         ("assistant", "", "So."),
         ("assistant", "", ""),
-        ("tool", "f", "found\0\ufffc"),
+        ("tool", "f", "found"),
         ("tool", "", ""),
     ]
 
 
 @pytest.mark.parametrize(
-    ("fields", "continues"),
+    ("fields", "held"),
     [
-        ({"previous_response_id": "resp"}, "resp"),
-        ({"previous_response_id": "resp", "input": None}, "resp"),
-        ({"previous_response_id": None, "conversation": None}, None),
-        ({"previous_response_id": "resp", "input": [{"id": "msg"}]}, ""),
-        ({"conversation": {"id": "conv"}}, ""),
-        ({"prompt": {"id": "pmpt"}}, ""),
-        ({"input": [{"type": "item_reference", "id": "msg"}]}, ""),
-        ({"input": [upstreams.said("a")]}, None),
+        ({"previous_response_id": "resp"}, True),
+        ({"previous_response_id": "resp", "input": None}, True),
+        ({"previous_response_id": None, "conversation": None}, False),
+        ({"previous_response_id": "resp", "input": [{"id": "msg"}]}, True),
+        ({"conversation": {"id": "conv"}}, True),
+        ({"prompt": {"id": "pmpt"}}, True),
+        ({"input": [{"type": "item_reference", "id": "msg"}]}, True),
+        ({"input": [upstreams.said("a")]}, False),
     ],
 )
-def test_a_history_that_the_server_holds_is_known(fields, continues):
-    assert RESPONSES.continues(body := {"input": "Why?"} | fields) == continues
-    assert len(RESPONSES.turns(body)) == bool(body["input"])
+def test_a_history_that_the_server_holds_is_known(fields, held):
+    assert RESPONSES.is_held(body := {"input": "Why?"} | fields) == held
+    assert len(list(RESPONSES.turns(body))) == bool(body["input"])
     assert RESPONSES.is_stored(body)
     assert not RESPONSES.is_stored(body | {"store": False})
-
-
-def test_references_to_different_items_render_differently():
-    first, second = RESPONSES.turns({"input": [{"id": "a"}, {"id": "b"}]})
-    assert first.rendered() != second.rendered()
 
 
 def link(text, words):
@@ -269,7 +271,7 @@ def link(text, words):
 
 
 OLD, NEW = (
-    "See [1] and [1, 2] at this site [1]; or [2",
+    "See [481516] and [481516, 234200] at this site [481516]; or [2",
     "See [10] and [10, 1] at this site [10]; or [2",
 )
 BEFORE, AFTER = ([link(text, "See"), link(text, "this site")] for text in (OLD, NEW))
@@ -279,12 +281,13 @@ BEFORE, AFTER = ([link(text, "See"), link(text, "this site")] for text in (OLD, 
 def test_a_responses_stream_is_as_if_the_model_had_written_the_clients_labels(size):
     reply = Reply(RESPONSES, LABELS, (), False)
     pieces = [OLD[at : at + size] for at in range(0, len(OLD), size)]
-    out = events(reply.feed(upstreams.responses_stream(pieces, BEFORE)) + reply.finish())
+    out = events(reply.feed(upstreams.responses_stream(pieces, BEFORE), last=True))
     TypeAdapter(list[ResponseStreamEvent]).validate_python(out)
     assert [each.pop("sequence_number") for each in out] == list(range(len(out)))
     deltas = [each for each in out if each["type"] == "response.output_text.delta"]
     assert "".join(each["delta"] for each in deltas) == NEW
-    assert out[out.index(deltas[-1], -9) + 1]["type"] == "response.output_text.done"
+    given = events(upstreams.responses_stream(pieces, BEFORE))
+    assert [each["type"] for each in out] == [each["type"] for each in given]
     assert all(upstreams.PLACE.items() <= each.items() for each in deltas)
     whole = events(upstreams.responses_stream([NEW], AFTER))
     others = [each for each in out if each not in deltas]

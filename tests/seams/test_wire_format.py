@@ -9,15 +9,15 @@ from typing import NamedTuple
 import pytest
 
 from tests.formats import talks, upstreams
-from tests.formats.talks import Round
+from tests.formats.talks import Round, others_of, text_of, tool_of
 from tests.formats.upstreams import line
 from tests.standin import DONE, event
-from weaver.errors import PassThroughError
 from weaver.formats import FORMATS, format_at, read_usage
-from weaver.formats.calls import CALL_ID
-from weaver.formats.content import unmarked
-from weaver.formats.sse import EventStream
-from weaver.formats.turns import MAX_TURNS
+from weaver.formats.streams import EventStream
+from weaver.formats.turns import CALL_ID, ShapeError
+from weaver.formats.wire import AddedCall
+from weaver.rewrite.labels import Labels
+from weaver.rewrite.rendering import MAX_TURNS, parse
 from weaver.rewrite.replies import Reply
 
 PROMPT, CACHED = 100, 64
@@ -120,8 +120,11 @@ SAMPLES = {
         line(message=talks.said("assistant", ""), done=True, **OLLAMA),
     ),
 }
-LABELS = {"1": "2", "2": "10"}
-ANSWER, MAPPED = "서울 [1] and [2, 1], not [3] or [2", "서울 [2] and [10, 2], not [3] or [2"
+LABELS = {"481516": "2", "234200": "10"}
+ANSWER, MAPPED = (
+    "서울 [481516] and [234200, 481516], not [1] or [23",
+    "서울 [2] and [10, 2], not [1] or [23",
+)
 
 
 @pytest.fixture(params=FORMATS, ids=lambda wire: wire.name)
@@ -144,8 +147,8 @@ def streamed(sample, pieces):
 
 
 def relayed(wire, parts, labels=LABELS):
-    reply = Reply(wire, labels, (), hide_usage=False)
-    return reply, b"".join(map(reply.feed, parts)) + reply.finish()
+    reply = Reply(wire, Labels(labels), (), hide_usage=False)
+    return reply, b"".join(map(reply.feed, parts)) + reply.feed(b"", last=True)
 
 
 def parsed(wire, raw):
@@ -164,18 +167,19 @@ def test_its_route_is_found_under_any_root(wire, sample):
 
 def test_turns_are_found_in_order_and_written_back_with_all_else_unchanged(wire, sample):
     texts = [f"old {n}" for n in range(len(sample.roles))]
-    turns = wire.turns(body := sample.body(*texts))
+    body = sample.body(*texts)
+    turns = list(wire.turns(body))
     assert body == sample.body(*texts)
     assert [each.role for each in turns] == sample.roles
-    for each, text in zip(turns, texts, strict=True):
-        each.write(each.text.replace(text, text.upper()))
-    assert json.dumps(body) == json.dumps(sample.body(*map(str.upper, texts)))
+    written = talks.in_capitals(body, turns)
+    assert json.dumps(written) == json.dumps(sample.body(*map(str.upper, texts)))
+    assert body == sample.body(*texts)
 
 
 def test_a_bad_shape_is_passed_through(wire, sample):
     for body in ({}, *sample.bad):
-        with pytest.raises(PassThroughError, match=r"^shape$"):
-            wire.turns(body)
+        with pytest.raises(ShapeError):
+            list(wire.turns(body))
 
 
 def test_usage_is_read_and_no_other_format_misreads_it(wire, sample):
@@ -185,8 +189,11 @@ def test_usage_is_read_and_no_other_format_misreads_it(wire, sample):
 
 
 def test_a_whole_reply_is_mapped_or_keeps_its_bytes(wire, sample):
-    reply, raw = Reply(wire, LABELS, (), False), json.dumps(sample.whole("[3]"), indent=1).encode()
-    assert (reply.whole(raw), reply.cached) == (raw, CACHED)
+    reply, raw = (
+        Reply(wire, Labels(LABELS), (), False),
+        json.dumps(sample.whole("[3]"), indent=1).encode(),
+    )
+    assert (reply.whole(raw), reply.usage.cached) == (raw, CACHED)
     assert json.loads(reply.whole(json.dumps(sample.whole(ANSWER)).encode())) == sample.whole(
         MAPPED
     )
@@ -197,7 +204,7 @@ def test_a_stream_with_nothing_to_map_keeps_its_bytes_and_gives_its_usage(wire, 
     raw = streamed(sample, ["서울 [3]", " it is."])
     for size in (1, 7, len(raw)):
         reply, out = relayed(wire, cut(raw, size), labels)
-        assert (out, reply.cached, reply.started) == (raw, CACHED, True)
+        assert (out, reply.usage.cached, reply.started) == (raw, CACHED, True)
     assert not relayed(wire, [sample.opening], labels)[0].started
 
 
@@ -212,50 +219,38 @@ def test_citations_are_mapped_however_a_stream_is_cut(wire, sample):
 
 
 def test_held_text_comes_in_an_ordinary_event_if_the_stream_breaks_off(wire, sample):
-    _, out = relayed(wire, [sample.opening, sample.piece("See [1")])
-    expected = sample.opening + sample.piece("See ") + sample.piece("[1")
+    _, out = relayed(wire, [sample.opening, sample.piece("See [48")])
+    expected = sample.opening + sample.piece("See [48")
     assert parsed(wire, out) == parsed(wire, expected)
 
 
 def test_held_text_is_not_lost_if_the_last_event_is_unfinished(wire, sample):
-    piece = sample.piece("See [1")
+    piece = sample.piece("See [48")
     _, out = relayed(wire, [sample.opening, piece.rstrip()])
-    assert "".join(sample.said(data) for _, data in parsed(wire, out)) == "See [1"
+    assert out == sample.opening + piece.rstrip()
+    _, out = relayed(wire, [sample.opening, sample.piece("See [481516").rstrip()])
+    assert "".join(sample.said(data) for _, data in parsed(wire, out + wire.stream.end)) == "See [2"
     _, out = relayed(wire, [sample.opening, piece, piece[:30]])
     assert out.endswith(piece[:30])
-    assert "".join(sample.said(data) for _, data in parsed(wire, out[:-30])) == "See [1"
+    assert "".join(sample.said(data) for _, data in parsed(wire, out[:-30])) == "See [48"
 
 
 def test_an_error_is_a_failure_only_before_a_token_and_follows_held_text(wire, sample):
     error = line(error="full") if wire.name == "ollama" else event(error={"message": "full"})
     assert relayed(wire, [sample.opening, error])[0].failed
-    reply, out = relayed(wire, [sample.opening, sample.piece("[1"), error])
+    reply, out = relayed(wire, [sample.opening, sample.piece("[48"), error])
     assert not reply.failed
-    assert parsed(wire, out)[-2:] == parsed(wire, sample.piece("[1") + error)
-
-
-def test_a_replys_id_is_told_once_before_the_client_has_it(wire, sample):
-    expected = [] if wire.name == "ollama" else ["r"]
-    reply, ids = Reply(wire, {}, (), False), []
-    reply.on_id = ids.append
-    reply.feed(sample.opening or sample.piece("a"))
-    assert ids == expected
-    reply.feed(sample.piece("b") + sample.closing)
-    assert ids == expected
-    reply, ids = Reply(wire, {}, (), False), []
-    reply.on_id = ids.append
-    reply.whole(json.dumps(sample.whole("a")).encode())
-    assert ids == expected
+    assert parsed(wire, out)[-2:] == parsed(wire, sample.piece("[48") + error)
 
 
 def test_a_plain_request_is_text_with_its_whole_history(wire, sample):
     body = sample.body(*sample.roles)
-    assert not wire.is_structured(body)
-    assert (wire.continues(body), wire.result_count(body), wire.cited(body)) == (None, 0, [])
+    assert not wire.why_labels_stay(body | {"store": False, "max_tokens": 99})
+    assert (wire.is_held(body), wire.result_count(body), wire.citations(body)) == (False, 0, {})
     assert wire.is_stored(body) == (wire.name == "responses")
     assert wire.salted == (wire.name != "ollama")
     for each in wire.turns(body):
-        assert (each.tool, each.signed, each.first_result) == ("", False, None)
+        assert (each.call, each.signed, each.first_result) == (None, False, None)
 
 
 @pytest.fixture(params=[w for w in FORMATS if w.name != "completions"], ids=lambda wire: wire.name)
@@ -266,7 +261,7 @@ def agent(request):
 
 def results(wire, *steps):
     turns = wire.turns(talks.body(wire.name, "Why?", *steps))
-    return [(each.tool, each.text) for each in turns if each.role == "tool"]
+    return [(tool_of(each), text_of(each)) for each in turns if each.role == "tool"]
 
 
 def test_each_result_is_a_turn_that_names_its_tool_and_can_be_written(agent):
@@ -275,9 +270,12 @@ def test_each_result_is_a_turn_that_names_its_tool_and_can_be_written(agent):
         again = Round([("a", "web")], [("a", case("three"))])  # the id is used again
         return talks.body(agent.name, "Why?", first, again)
 
-    turns = agent.turns(made := body(str))
+    made = body(str)
+    turns = list(agent.turns(made))
     assert made == body(str)
-    assert [(each.role, each.tool, each.text) for each in turns if each.role != "assistant"] == [
+    assert [
+        (each.role, tool_of(each), text_of(each)) for each in turns if each.role != "assistant"
+    ] == [
         ("system", "", talks.SYSTEM),
         ("user", "", "Why?"),
         ("tool", "search", "one"),
@@ -285,11 +283,9 @@ def test_each_result_is_a_turn_that_names_its_tool_and_can_be_written(agent):
         ("tool", "web", "three"),
     ]
     assert turns[2].role == turns[-2].role == "assistant"
-    for each in turns:
-        if each.role == "tool":
-            assert each.text not in repr(each.rest())
-            each.write(each.text.upper())
-    assert json.dumps(made) == json.dumps(body(str.upper))
+    answers = [each for each in turns if each.role == "tool"]
+    assert not any(map(others_of, answers))
+    assert json.dumps(talks.in_capitals(made, answers)) == json.dumps(body(str.upper))
 
 
 @pytest.mark.parametrize(
@@ -315,34 +311,33 @@ def test_what_is_rendered_has_no_ids_but_has_the_call(agent):
         return agent.turns(talks.body(agent.name, "Why?", step))
 
     def rendered(*given):
-        return [each.rendered() for each in turns(*given)]
+        return [each.before for each in turns(*given)]
 
-    assert [each.rest() for each in turns("a")] != [each.rest() for each in turns("b")]
     assert rendered("a") == rendered("b")
     assert rendered("a") != rendered("a", "clock")
     assert rendered("a") != rendered("a", "search", {"id": 2})
 
 
-def test_a_marker_on_a_result_changes_no_key(agent):
+def last_result(agent, **fields):
     body = talks.body(agent.name, "Why?", Round([("a", "search")], [("a", "one")]))
-    result = agent.turns(body)[-1]
-    before = result.rendered(), unmarked(result.rest())
-    result.holder["cache_control"] = {"type": "ephemeral"}
-    result = agent.turns(body)[-1]
-    assert (result.rendered(), unmarked(result.rest())) == before
+    result = body.get("messages", body.get("input"))[-1]
+    (result["content"][-1] if agent.name == "messages" else result).update(fields)
+    return list(agent.turns(body))[-1]
+
+
+def test_a_marker_on_a_result_changes_no_key(agent):
+    assert last_result(agent, cache_control={"type": "ephemeral"}) == last_result(agent)
 
 
 def test_a_result_that_is_an_error_names_no_tool(agent):
-    body = talks.body(agent.name, "Why?", Round([("a", "search")], [("a", "one")]))
-    agent.turns(body)[-1].holder["is_error"] = True
-    assert agent.turns(body)[-1].tool == ""
+    assert last_result(agent, is_error=True).call is None
 
 
 def test_a_role_id_or_name_that_is_no_string_is_a_bad_shape(agent):
     plain = json.dumps(talks.body(agent.name, "Why?", Round([("ID", "NAME")], [("ID", "one")])))
     for old, new in product(['"user"', '"ID"', '"NAME"'], ["[1]", "7", '{"a": 1}']):
-        with pytest.raises(PassThroughError, match=r"^shape$"):
-            agent.turns(json.loads(plain.replace(old, new)))
+        with pytest.raises(ShapeError):
+            list(agent.turns(json.loads(plain.replace(old, new))))
 
 
 def test_the_limit_is_on_turns(agent):
@@ -350,16 +345,22 @@ def test_the_limit_is_on_turns(agent):
         ids = list(map(str, range(count)))
         return talks.body(agent.name, "Why?", Round([("0", "search")], [(n, "x") for n in ids]))
 
-    assert len(agent.turns(body(MAX_TURNS - 3))) == MAX_TURNS
-    with pytest.raises(PassThroughError, match=r"^too_many$"):
-        agent.turns(body(MAX_TURNS - 2))
+    assert len(parse(agent, body(MAX_TURNS - 3), None).turns) == MAX_TURNS
+    assert parse(agent, body(MAX_TURNS - 2), None) == "too_many"
 
 
 def test_a_round_is_prepended_after_the_instructions_in_the_sdks_own_types(agent):
     body = talks.body(agent.name, "Why?", Round([("a", "search")], [("a", "one")]), "And?")
-    before = [(each.role, each.tool, each.text, each.rest()) for each in agent.turns(body)]
-    agent.prepend(body, "Look.", "search", "the documents", "Ready.")
-    after = [(each.role, each.tool, each.text, each.rest()) for each in agent.turns(body)]
+    before = [
+        (each.role, tool_of(each), text_of(each), others_of(each)) for each in agent.turns(body)
+    ]
+    call = next(each.call for each in agent.turns(body) if each.call)
+    given, untouched = body, copy.deepcopy(body)
+    body = agent.with_call(given, AddedCall("Look.", call, "the documents", "Ready."))
+    assert given == untouched
+    after = [
+        (each.role, tool_of(each), text_of(each), others_of(each)) for each in agent.turns(body)
+    ]
     assert after[:1] + after[5:] == before
     assert [each[:2] for each in after[1:5]] == [
         ("user", ""),
@@ -370,14 +371,6 @@ def test_a_round_is_prepended_after_the_instructions_in_the_sdks_own_types(agent
     assert [after[n][2] for n in (1, 3, 4)] == ["Look.", "the documents", "Ready."]
     talks.validate(agent.name, body)
     assert (len(CALL_ID), CALL_ID.isalnum()) == (9, True)
-
-
-@pytest.mark.parametrize("step", [Round([(CALL_ID, "search")], []), Round([], [(CALL_ID, "one")])])
-def test_nothing_is_prepended_if_the_id_is_taken(agent, step):
-    before = copy.deepcopy(body := talks.body(agent.name, "Why?", step))
-    with pytest.raises(PassThroughError, match=r"^shape$"):
-        agent.prepend(body, "Look.", "search", "the documents", "Ready.")
-    assert body == before
 
 
 ENDS = b"\n", b"\r\n", b"\r"

@@ -76,6 +76,7 @@ class Responses(WireFormat):
 
     def why_labels_stay(self, body: Json) -> str:
         structured = get(body, "text.format.type") not in (None, "text")
+        structured |= "output_text.logprobs" in str(body.get("include"))
         return "structured" if structured else super().why_labels_stay(body)
 
     @staticmethod

@@ -112,8 +112,9 @@ class WireFormat(ABC):
             return "stored"
         if any(_is_unmapped(name, value) for name, value in body.items()):
             return "structured"
-        options = body["options"] if isinstance(body.get("options"), dict) else body
-        limits = (options.get(name) for name in _LIMITS)
+        limits = (
+            each.get(name) for each in objects([body, body.get("options")]) for name in _LIMITS
+        )
         if any(isinstance(limit, int | float) and 0 <= limit < _FEW_TOKENS for limit in limits):
             return "short"
         tools = objects(body.get("tools")) + objects(body.get("functions"))
@@ -154,6 +155,8 @@ class WireFormat(ABC):
 def _is_unmapped(name: str, value: Any) -> bool:
     if name not in _UNMAPPED and not name.startswith("guided_"):
         return False
+    if name == "logprobs" and type(value) is int:  # for a completion, 0 asks for them too
+        return True
     only_effort = isinstance(value, dict) and list(value) == ["effort"]
     return bool(value) and value != {"type": "text"} and not only_effort
 
