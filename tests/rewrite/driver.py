@@ -8,6 +8,7 @@ from weaver.api import runtime_of
 from weaver.formats import FORMATS
 from weaver.formats.transcript import words_of
 from weaver.rewrite.exchange import Exchange
+from weaver.rewrite.labels import key_line
 from weaver.rewrite.rewriter import Rewriter
 from weaver.rewrite.tenants import Caller
 from weaver.settings import ProxySettings
@@ -52,6 +53,25 @@ def answered(send, text):
     """Return the model's answer to the last chat request, as the client gets it."""
     raw = json.dumps({"choices": [{"message": {"content": text}}]}).encode()
     return json.loads(send.last.exchange.whole(raw))["choices"][0]["message"]["content"]
+
+
+def own(send):
+    """Return weaver's labels of the last request, in the order in which the model sees them."""
+    return list(send.last.labels)
+
+
+def key(send):
+    """Return the key line of the last request's only run. No two documents may share a label."""
+    by_rank = sorted(send.last.labels.items(), key=lambda pair: int(pair[1]))
+    return key_line(dict(by_rank))
+
+
+def unlabelled(send, text):
+    """Return a text of the last request with no key, and with the client's labels for weaver's."""
+    outgoing = send.last.exchange.outgoing
+    for _, run in outgoing.rewritten.prompt.runs():
+        text = text.replace(run.key, "")
+    return outgoing.labels.mapped(text)
 
 
 def texts(body):

@@ -18,7 +18,9 @@ _MOST_FIELDS = 32
 _FIELD = re.compile(
     r"""(?<![\w.-])([^\W\d][\w.-]{0,40}+)["']?[ \t]{0,2}+"""
     r"""(?:=[ \t]{0,2}+("[^"\n]*+"|'[^'\n]*+'|[^\s>,)]*+)"""
-    r"""|:[ \t]{0,8}+(?:\{|("[^"\n]*+"|'[^'\n]*+'|[^\n,|})\]]*+(?:,\ \d{4}\b)?)))"""
+    r"""|:[ \t]{0,8}+(?:\{|("[^"\n]*+"|'[^'\n]*+'|"""
+    r"""(?:[^\W\d]{2,10},\ (?=\d|\w{3,9}\ \d))?"""  # a day of the week
+    r"""[^\n,|})\]]*+(?:,\ \d{4}\b)?)))"""
 )
 """An attribute, a line such as `Page: 4`, or a member of a mapping."""
 _SCORE = r"(?i:[\w-]{0,24}(?:score|similarity|relevance|distance|certainty|confidence|rank))"
@@ -37,6 +39,8 @@ _DATE = re.compile(
     r"|\d\d?\.? [A-Z][a-z]{2,8}\.?,? \d{4}|[A-Z][a-z]{2,8}\.? \d\d?,? \d{4}|\d{4}-\d\d(?![-\d]))"
     r"(?:[T ]\d\d?:\d\d(?::\d\d)?)?"
 )
+_IN_WORDS = re.compile(r"(?:\d\d?\S{0,2} )?(?:[^\s\d]{1,12} ){1,3}((?:19|20)\d\d)(?: \D{1,6})?")
+"""A date whose month has a name, in any language. Its group is the year."""
 _NUMBER = re.compile(r"(?<![\d.])\d{1,18}(?:\.\d{1,20}|(?::\d\d){1,2})?(?!\d)")
 _OPENING = 80
 """The characters at the start of a text in which a date is taken to be the document's own."""
@@ -116,7 +120,7 @@ def _may_sort(name: str, column: list[str]) -> bool:
 def _readings(column: list[str]) -> Iterator[list[_Key]]:
     """Numbers sort a column if all else in its values is the same, as in `handbook.pdf#4`."""
     column = [value[:_OPENING] for value in column]
-    yield from _dates(column)
+    yield from list(_dates(column)) or _years(column)
     if len({_NUMBER.sub("", value) for value in column}) == 1 and not _DATE.search(column[0]):
         yield _numbers(column)
 
@@ -143,6 +147,15 @@ def _dates(column: list[str]) -> Iterator[list[_Key]]:
     for day_first in (True, False):
         with contextlib.suppress(ValueError, OverflowError):
             yield [_date(each, day_first and not each[:4].isdecimal()) for each in written]
+
+
+def _years(column: list[str]) -> list[list[_Key]]:
+    """Dates whose months cannot be read are taken to be in order, unless their years are not."""
+    found = list(map(_IN_WORDS.fullmatch, column))
+    years = [int(each[1]) for each in found if each]
+    if len(years) < len(column) or len(set(column)) == 1:
+        return []
+    return [[(year, way * place) for place, year in enumerate(years)] for way in (1, -1)]
 
 
 def _date(text: str, day_first: bool) -> _Key:

@@ -105,6 +105,8 @@ def _documents(text: str, found: Found) -> tuple[tuple[Document, ...], bool]:
         documents.append(
             Document(words, written, markup, bare, label, fields.title_of(own), follows)
         )
+    if found.coding is Coding.JSON:
+        values = [{name: _unescaped(value) for name, value in own.items()} for own in values]
     return tuple(documents), fields.is_sorted([each.text for each in documents], values)
 
 
@@ -146,6 +148,10 @@ def _bare_item(text: str, extent: Extent, cited: set[str]) -> Markup:
     quote = '"' if text[extent.labels[0][1]] == '"' else ""
     opening = f'{{"{extent.label_field}":{quote}'
     return opening, Mark.LABEL, f'{quote},"content":', Mark.TEXT, rest + "}"
+
+
+def _unescaped(value: str) -> str:
+    return str(json.loads(value)) if "\\" in value else value
 
 
 def _decoded(written: str, coding: Coding) -> str:
