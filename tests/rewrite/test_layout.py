@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.formats.talks import others_of, text_of, tool_of
 from tests.proxy.shapes import A, B, C, D, chat, instructed, ragflow_agent, tagged, webui
 from tests.rewrite.driver import (
     AGENTS,
@@ -15,21 +16,21 @@ from tests.rewrite.driver import (
     answered,
     conversation,
     hits,
+    own,
     proxy,
     texts,
-    through,
     turns_of,
 )
 from tests.support import passage
-from weaver.errors import PassThroughError
-from weaver.rewrite import advice, moves
+from weaver.formats.turns import CALL_ID
+from weaver.rewrite import advice, layout
 
 ANSWER = "assistant", "So."
 every_wire = pytest.mark.parametrize("route", AGENTS)
 
 
 def agent(send, route, *turns):
-    return turns_of(route, through(send, conversation(route, turns), route))
+    return turns_of(route, send(conversation(route, turns), route))
 
 
 @every_wire
@@ -66,7 +67,7 @@ def test_as_sent_changes_nothing_and_names_the_options_that_would_help(route, ca
         turns = [f"Why {n}?", [hits(found)], ANSWER, "And?", [hits(found)]]
         for body in (conversation(route, turns[:2]), conversation(route, turns)):
             assert send(body, route) == body
-    through(send, conversation(route, ["Why?", [hits([A, B])]], "lookup"), route)
+    send(conversation(route, ["Why?", [hits([A, B])]], "lookup"), route)
     assert send.rewriter.advice.options == {advice.LAYOUT: 3, advice.REFERENCES: 3, advice.TOOL: 1}
     options = [record.message.rpartition("Use ")[2] for record in caplog.records]
     assert options == ["--layout chunks_first.", "--references.", "--tool lookup."]
@@ -76,7 +77,7 @@ def test_a_steady_reason_is_logged_once_but_not_for_an_applications_side_request
     blind, seeing = proxy(), proxy()
     seeing(chat(tagged([A, B])))
     for send in (blind, seeing) * 50:
-        through(send, chat("Give this chat a title."))
+        send(chat("Give this chat a title."))
     (record,) = caplog.records
     assert "--tag or --tool" in record.message
 
@@ -156,7 +157,7 @@ def test_a_question_before_its_chunks_changes_places_with_them():
     send = proxy(**ALL_ON)
     for question, found in (("Why?", [A, B]), ("How?", [B, A])):
         sent = send(chat(f"{question}\n{tagged(found, '')}"))
-        assert texts(sent) == [f"{tagged([A, B], '')}\n{question}\n{moves.POINTER}\n"]
+        assert texts(sent) == [f"{tagged([A, B], '')}\n{question}\n{layout.POINTER}\n"]
     for question in ("Why?", "How?"):  # these are first already
         assert send(body := chat("Use these:\n" + tagged([A, B], question))) == body
 
@@ -165,8 +166,10 @@ def test_a_chats_chunks_and_template_go_ahead_of_its_history_and_citations_follo
     send = proxy(**ALL_ON)
     (first,) = texts(send(chat(webui([A, B]))))
     sent = texts(send(chat("Why?", "So [1].", webui([B, A], question="How?"))))
-    assert sent == [first, "So [2].", f"{moves.POINTER}\n\nHow?"]
-    assert answered(send, "[1]") == "[2]"
+    assert sent[0].partition("</context>")[0] == first.partition("</context>")[0]
+    assert sent[0].endswith("\n\nWhy?")
+    assert sent[1:] == ["So [1].", f"{layout.POINTER}\n\nHow?"]
+    assert answered(send, f"[{own(send)[0]}]") == "[2]"
 
 
 @pytest.mark.parametrize(("first", "moved"), [("So.", True), ("So. " * 200, False)])
@@ -196,16 +199,31 @@ def test_what_cannot_be_read_in_a_later_turn_does_not_undo_the_earlier_ones():
     assert agent(send, "chat", *turns, ["<doc>a</doc> by <doc>b</doc>"])[: len(first)] == first
 
 
-def test_a_signed_history_is_sent_as_it_was_and_nothing_after_it_changes():
+def test_a_signed_history_is_sent_as_it_was_and_a_new_result_may_be_shortened():
     send, turns = proxy(**ALL_ON), ["Why?", [hits([A, B])], [hits([B, A])]]
     thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
     early, late = conversation("messages", turns), conversation("messages", turns)
     early["messages"][1]["content"].insert(0, thought)
-    with pytest.raises(PassThroughError, match="signed"):
-        send(early, "messages")
+    assert send(early, "messages")["messages"][:3] == early["messages"][:3]
     first = send(conversation("messages", turns[:2]), "messages")["messages"]
     late["messages"][3]["content"].insert(0, thought)
-    assert send(late, "messages")["messages"] == first + late["messages"][3:]
+    *sent, result = send(late, "messages")["messages"]
+    assert (sent, A in str(result)) == ([*first, late["messages"][3]], False)
+
+
+@every_wire
+def test_no_call_is_added_if_its_id_is_taken(route):
+    text = json.dumps(conversation(route, ["Why?", [hits([A, B])]]))
+    body = json.loads(text.replace("call_1_0", CALL_ID))
+    assert proxy(**ALL_ON)(body, route) == body
+
+
+def test_a_cache_marker_keeps_its_place_among_search_results():
+    send, marker = proxy(tool="search"), {"cache_control": {"type": "ephemeral"}}
+    bodies = []
+    for first, second in (results([A, B]), results([B, A])):
+        bodies.append(conversation("messages", ["Why?", [[first, second | marker]]]))
+    assert [send(body, "messages") for body in bodies] == [bodies[0]] * 2
 
 
 def results(found):
@@ -226,9 +244,9 @@ def search_results(body):
     return [each["content"][0]["text"] for each in inner if each["type"] == "search_result"]
 
 
-@pytest.mark.parametrize("layout", ["as_sent", "chunks_first"])
-def test_an_index_names_the_same_whole_search_result_to_the_model_and_the_client(layout):
-    send = proxy(**ALL_ON | {"layout": layout})
+@pytest.mark.parametrize("arranged", ["as_sent", "chunks_first"])
+def test_an_index_names_the_same_whole_search_result_to_the_model_and_the_client(arranged):
+    send = proxy(**ALL_ON | {"layout": arranged})
     asked = "user", [*results([D]), block("Why?")]
     send(conversation("messages", [asked, [results([A, B, C])]]), "messages")
     turns = [
@@ -243,10 +261,10 @@ def test_an_index_names_the_same_whole_search_result_to_the_model_and_the_client
         theirs, ours = search_results(body), search_results(sent)
         assert [text for text in ours if text in (A, B, C)] == [A, B, C]
         whole = [n for n, text in enumerate(ours) if text in theirs]
-        reply = send.last.reply.whole(json.dumps({"content": [block("So.", *whole)]}).encode())
+        reply = send.last.exchange.whole(json.dumps({"content": [block("So.", *whole)]}).encode())
         cited = json.loads(reply)["content"][0]["citations"]
         assert [theirs[each["search_result_index"]] for each in cited] == [ours[n] for n in whole]
-    assert [ours[each["search_result_index"]] for each in WIRES["messages"].cited(sent)] == [C, A]
+    assert [ours[n] for n in WIRES["messages"].citations(sent).values()] == [C, A]
 
 
 DOCUMENTS = [A, B, C, D, A[:-9] + " or not.", 'It says "서울",\n\\ and ' * 9, "Too short to name."]
@@ -272,8 +290,10 @@ def read(text):
 def pairs(route, body):
     """Return each result's id and tool, and all of its text but the documents."""
     turns = [turn for turn in WIRES[route].turns(body) if turn.role == "tool"]
-    fields = (sorted(re.findall(r'"source": "(.+?)"|(<doc>)', turn.text)) for turn in turns)
-    return [(turn.tool, turn.rest(), some) for turn, some in zip(turns, fields, strict=True)]
+    fields = (sorted(re.findall(r'"source": "(.+?)"|(<doc>)', text_of(turn))) for turn in turns)
+    return [
+        (tool_of(turn), others_of(turn), some) for turn, some in zip(turns, fields, strict=True)
+    ]
 
 
 @every_wire
@@ -287,7 +307,7 @@ def test_whatever_the_conversation_each_document_is_whole_and_gains_no_authority
         turns = {"retry": turns, "edit": [*turns[:-1], turn], "trim": [*turns[2:], turn]}.get(
             event, [*turns, turn]
         )
-        sent = through(send, body := conversation(route, turns), route)
+        sent = send(body := conversation(route, turns), route)
         theirs, ours = ([(r, read(t)) for r, t in turns_of(route, each)] for each in (body, sent))
         assert [t for r, t in ours if r == "system"] == ["Help."]
         for text in DOCUMENTS:

@@ -134,7 +134,7 @@ def _text_offer(prompt: Transcript, index: int, first: int, run: Run) -> Offer |
     return Offer(
         (index,),
         Layout.FIRST_WITH_TEMPLATE if run.after_template else Layout.FIRST,
-        _prefix(prompt),
+        _prefix(prompt, index),
         [_chunk(each.text, each) for each in run.documents],
         cost if history or asks_first(prompt.turns[index], run) else math.inf,
         digest("layout", answers[0].name) if answers else b"",
@@ -169,7 +169,7 @@ def _results_offer(prompt: Transcript, index: int, first: int) -> Offer | None:
     cost = sum(map(tokens, added)) + _LABEL_TOKENS * len(pointers) * front.labelled
     cost += _length(turn for turn in turns[first : index - 1] if not turn.run)  # cached till now
     chunks = [_chunk(joined([*each.markup, each.text]), each) for each in front.documents]
-    return Offer(tuple(sources), Layout.FIRST, _prefix(prompt), chunks, cost)
+    return Offer(tuple(sources), Layout.FIRST, _prefix(prompt, first), chunks, cost)
 
 
 def _is_like(turn: Turn, first: Turn) -> bool:
@@ -254,10 +254,13 @@ def _take_template(prompt: Transcript) -> tuple[tuple[Part, ...], Transcript]:
     return (joined(template).rstrip(),), rest
 
 
-def _prefix(prompt: Transcript) -> bytes:
+def _prefix(prompt: Transcript, index: int) -> bytes:
+    """The turn at `index` has any template that would stand before the documents."""
     instructions = list(takewhile(lambda turn: turn.instructs, prompt.turns))
-    template = _template(prompt.turns[_first_question(prompt.turns)])
-    return digest(instructions[-1].name if instructions else b"", text=joined(template))
+    template = _template(prompt.turns[index])
+    # A turn's name leaves out its empty sources, which the engine does see.
+    sent = [part for turn in instructions for part in turn_parts(turn)]
+    return digest(instructions[-1].name if instructions else b"", text=joined([*sent, *template]))
 
 
 def _chunk(identity: str, document: Document) -> Chunk:
