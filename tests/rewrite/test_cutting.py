@@ -14,10 +14,11 @@ from tests.rewrite.driver import (
     answered,
     conversation,
     hits,
+    own,
     proxy,
     texts,
-    through,
     turns_of,
+    unlabelled,
 )
 from tests.towns import HARBOUR, SCHOOL, A, B, C, D, E, F, G, harbour, school
 from weaver.excerpts.marks import MARK
@@ -29,7 +30,7 @@ every_wire = pytest.mark.parametrize("route", AGENTS)
 
 
 def agent(send, route, *turns):
-    return turns_of(route, through(send, conversation(route, turns), route))
+    return turns_of(route, send(conversation(route, turns), route))
 
 
 def contents(turn):
@@ -115,16 +116,19 @@ def test_a_ranked_chunk_keeps_its_label_and_its_citation():
     send = proxy(excerpt=0.3, keep=4)
     send(chat(webui([D, A], question=SCHOOL)))
     (text,) = texts(send(chat(webui([A, B, C, D, E], question=HARBOUR))))
-    sources = dict(re.findall(r'<source id="(\d)" name="notes.md">(.*?)</source>', text))
-    assert [*sources] == list("12345")
-    assert [sources[n] for n in "1235"] == [D, A, B, MARK]
-    assert harbour("Cadiz") in sources["4"] != C
-    assert answered(send, "In 1850 [4], and [1].") == "In 1850 [3], and [4]."
+    sources = dict(
+        re.findall(r'<source id="(\d)" name="notes.md">(.*?)</source>', unlabelled(send, text))
+    )
+    assert [*sources] == list("41235")
+    assert [sources[n] for n in "4125"] == [D, A, B, MARK]
+    assert harbour("Cadiz") in sources["3"] != C
+    assert answered(send, "In 1850 [{3}], and [{0}].".format(*own(send))) == "In 1850 [3], and [4]."
 
 
-def test_a_chunk_that_the_user_names_is_not_cut():
-    body = chat(webui([A, B, C], question=f"{HARBOUR} See [3]."))
-    assert through(proxy(excerpt=0.3), body) == body
+@pytest.mark.parametrize("words", ["See [3].", "Quelle 3", "文档\uff13", "المصدر \u0663", "Nr. 03"])
+def test_a_chunk_that_the_user_names_is_not_cut(words):
+    send, text = proxy(excerpt=0.3), webui([A, B, C], question=f"{HARBOUR} {words}")
+    assert unlabelled(send, texts(send(chat(text)))[0]) == text
 
 
 def test_instructions_that_come_again_with_another_question_go_whole():
@@ -147,7 +151,7 @@ def test_instructions_are_cut_as_they_were_when_the_model_signed_its_answer():
 
 
 def test_cuts_take_little_of_the_memory_of_histories(monkeypatch):
-    monkeypatch.setattr(memory, "REMEMBERED", 120)
+    monkeypatch.setattr(memory, "REMEMBERED", 600)
     send = proxy(excerpt=0.3)
     asked = [tagged([f"{n}. {each}" for each in (A, B, C, D, E, F, G)], HARBOUR) for n in range(10)]
     first, *_ = (texts(send(chat(each)))[0] for each in asked)

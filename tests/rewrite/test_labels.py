@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.proxy.shapes import A, B, C, D, anything, chat, instructed, ragflow, webui
-from tests.rewrite.driver import answered, proxy, texts, through
-from weaver.errors import PassThroughError
-from weaver.rewrite import labels
+from tests.rewrite.driver import answered, key, own, proxy, texts, unlabelled
+from weaver.rewrite.labels import Labels, key_line
 
 
 def ranked(documents, before="", after="Why?"):
@@ -38,127 +37,175 @@ def ranked(documents, before="", after="Why?"):
             "Explain (2)",
             "Source no. 2",
             "第2个来源",
+            "Quelle 2",
+            "In 2 days?",
         ),
     ],
 )
-def test_a_label_in_the_users_words_leaves_the_request_alone(words):
-    shapes = (
-        lambda found, asked: chat(webui(found, question=asked)),
-        lambda found, asked: instructed(webui(found), "Why?", "So [2].", asked),
-        lambda found, asked: instructed(webui(found, question=f"Question: {asked} 1"), "Go."),
-    )
-    for shape in shapes:
-        send = proxy()
-        send(shape([A, B], "Why?"))
-        assert (send(body := shape([B, A], words)), send.last.reason) == (body, "cited")
-
-
-@pytest.mark.parametrize(
-    "words", ["In 2 days?", "And [7]?", "What is `a[2]`?", 'id="2fa0"', "doc1.pdf"]
-)
-def test_other_numbers_and_the_templates_samples_do_not_stop_the_weaving(words):
+def test_the_users_words_stay_and_the_key_leads_their_number_to_their_document(words):
     send = proxy()
     send(chat(webui([A, B])))
-    assert texts(send(chat(webui([B, A], question=words)))) == [webui([A, B], question=words)]
-
-
-@pytest.mark.parametrize(("before", "after"), [("Cite as [1].\n", ""), ("", "Cite as [1].\n")])
-def test_your_own_template_is_known_by_staying_the_same_while_the_question_changes(before, after):
-    send = proxy("doc@id")
-    send(chat(ranked([A, B], before, after + "Why?")))
-    assert texts(send(chat(ranked([B, A], before, after + "How?")))) == [
-        ranked([A, B], before, after + "How?")
-    ]
-    assert send(body := chat(ranked([B, A], before, after + "Is [2] old?"))) == body
+    (sent,) = texts(send(chat(webui([B, A], question=words))))
+    a, b = own(send)
+    assert key(send) == key_line({b: "1", a: "2"})
+    assert sent == webui([A, B], [a, b], words).replace("</context>", f"</context>\n{key(send)}")
 
 
 @pytest.mark.parametrize("after", ["", "Answer:"])
-def test_a_question_before_the_chunks_is_no_template_however_often_it_comes(after):
+def test_documents_behind_ever_new_questions_keep_the_clients_labels(after):
     send = proxy("doc@id")
-    for found in ([A, B], [B, A], [B, A, C]):
-        assert send(body := chat(ranked(found, "Summarise [1] only.\n", after))) == body
+    for n in range(20):
+        body = chat(ranked([[A, B], [B, A]][n % 2], f"What of {n}?\n", after))
+        sent = send(body)
+    assert sent == body
 
 
-def test_constant_rules_in_the_users_message_are_learned_too():
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("Set Vref 1.25 V", "doc_1.pdf", "/document_1/view", "Ann (ID: 1)", "[1, 10] mg", "[1]"),
+        *("Dosis: 1,5 mg", "第1章", "a.b[2]", "1. Eins\n2. Zwei", "{0}7", "7{0}", "\u0667{0}"),
+    ],
+)
+def test_no_other_number_is_changed(text):
+    send = swapped()
+    text = text.format(*own(send))
+    assert answered(send, text) == text
+
+
+@pytest.mark.parametrize("zero", "0\uff10\u0660\u06f0\u0966\u0e50")
+@pytest.mark.parametrize(
+    "form",
+    ["Quelle {}", "文档{}", "\uff3b{}\uff3d", "<sup>{}</sup>", "출처 {}번", "[^{}]", "`s_{}`"],
+)
+def test_a_citation_is_right_in_any_form_and_script(form, zero):
+    send = swapped()
+    label = "".join(chr(ord(zero) + int(digit)) for digit in own(send)[0])
+    assert answered(send, form.format(label)) == form.format(2)
+
+
+def swapped():
+    """Return a proxy that has served A, B and has then been sent B, A."""
     send = proxy()
-    send(instructed(webui([A, B]), "Cite as [1].\nWhy?"))
-    assert texts(send(instructed(webui([B, A]), "Cite as [1].\nHow?")))[0] == webui([A, B])
+    send(chat(webui([A, B])))
+    send(chat(webui([B, A], question="How?")))
+    return send
 
 
-def test_a_templates_sample_is_no_quotation_but_its_code_is():
-    send, rules = proxy(), "Write: According to Source 1, as the text says [1]. Read a.b[1]."
-    for found in ([A, B], [B, A]):
-        send(instructed(rules, webui(found)))
-    assert answered(send, rules) == rules.replace("1", "2", 2)
+def test_a_call_has_the_id_that_the_text_names():
+    send = swapped()
+
+    def reply(label):
+        call = {"function": {"name": "delete", "arguments": f'{{"id": {label}, "copies": 1}}'}}
+        said = {"content": f"[{label}]", "reasoning": f"{label} is old.", "tool_calls": [call]}
+        return {"choices": [{"message": said}]}
+
+    raw = json.dumps(reply(own(send)[0])).encode()
+    assert json.loads(send.last.exchange.whole(raw)) == reply(2)
 
 
-def test_an_earlier_turns_labels_hold_where_a_later_turn_does_not_reuse_them():
-    send = proxy("doc@id")
-    send(chat(ranked([A, B, C, D])))
-    send(chat(first := ranked([B, A, D, C], after="How?")))
-    send(chat(first, "So.", ranked(["One.", "Two."])))
-    assert answered(send, "[1] [3]") == "[1] [4]"
-    # The model's 2 would be B, whose label the client has given to another.
-    assert send(body := chat(first, "So.", ranked(["One."]))) == body
+@pytest.mark.parametrize(
+    ("text", "mapped"),
+    [
+        ("[541723-100200]", "[3, 1, 2]"),
+        ("100200 \u2013 777000", "2, 1"),
+        (r"541723\u2013100200", "3, 1, 2"),
+        ("541723-999999", "3-999999"),
+        (r"\u6587541723\n777000", r"\u65873\n1"),
+        (r"\u541723", r"\u541723"),
+        (r"\uff17\uff17\uff17\uff10\uff10\uff10", "1"),
+        (r"\uff17777000", r"\uff17777000"),
+    ],
+)
+def test_a_range_means_what_was_shown_and_an_escape_is_one_character(text, mapped):
+    assert Labels({"541723": "3", "777000": "1", "100200": "2"}).mapped(text) == mapped
 
 
-def test_a_history_after_a_system_prompts_chunks_gets_the_models_labels():
+def test_twins_get_different_labels():
+    send = proxy()
+    send(chat(webui([A, A])))
+    assert list(send.last.labels.values()) == ["1", "2"]
+
+
+@pytest.mark.parametrize("place", ["question", "document", "tool"])
+def test_a_number_that_the_request_has_is_no_label(place):
+    send = swapped()
+    taken = own(send)[0]
+    given = dict.fromkeys(["question", "document", "tool"], "") | {place: f"\n{taken}"}
+    tools = [{"name": "f", "description": "文" + given["tool"]}]
+    send(chat(webui([A, B + given["document"]], question="Why?" + given["question"]), tools=tools))
+    assert (len(own(send)), answered(send, taken)) == (2, taken)
+
+
+@pytest.mark.parametrize("wrong", ["[1]", "[{}9]"])
+def test_relabelling_stops_for_a_model_that_miscites(wrong):
+    send = proxy()
+    for n in range(5):
+        send(chat(webui([A, B], question=f"Why {n}?")))
+        answered(send, wrong.format(own(send)[0]))
+    body = chat(webui([B, A]))
+    assert (send(body), send.last.reason) == (body, "miscited")
+    assert send(body | {"model": "other"})["messages"] != body["messages"]
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [(webui([A, B]), ["So.", webui([C, D])]), (webui([A, B, ""], [1, 2, 1]), [])],
+)
+def test_a_clients_label_that_the_model_is_shown_is_no_wrong_citation(first, later):
+    send = proxy()
+    send(chat(first))
+    send(chat(first, *later))
+    assert (len(own(send)), answered(send, "So [1].")) == (2, "So [1].")
+    assert send.weaver.stats().miscited == 0
+
+
+@pytest.mark.parametrize("change", ["off", "miscited"])
+def test_labels_before_a_signature_stay_when_weaver_stands_aside(change):
+    send, asked = proxy(), webui([A, B])
+    (first,) = texts(send(chat(asked), "messages"))
+    for _ in range(5 if change == "miscited" else 0):
+        send(chat(webui([C, D])), "messages")
+        send.last.exchange.whole(b'{"content": [{"type": "text", "text": "[1]"}]}')
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+    body = chat(asked, [thought], webui([D, C]))
+    assert texts(send(body, "messages", off=change == "off")) == [first, *texts(body)[1:]]
+
+
+def test_a_later_runs_labels_do_not_change_an_answer_before_a_signature():
+    send, asked = proxy(), webui([A, B])
+    send(chat(asked), "messages")
+    said = {"content": [{"type": "text", "text": f"So [{own(send)[0]}]."}]}
+    assert b"So [1]." in send.last.exchange.whole(json.dumps(said).encode())
+    history = [asked, "So [1].", "And?"]
+    send(chat(*history), "messages", off=True)
+    history.append([{"type": "thinking", "thinking": "Hm.", "signature": "s"}])
+    for found in ([C, D], [A, C]):
+        assert texts(send(chat(*history, webui(found)), "messages"))[:4] == history
+    assert own(send)
+
+
+def test_an_answer_after_a_system_prompts_chunks_gets_the_models_labels_again():
     send = proxy()
     send(instructed(webui([A, B]), "Why?"))
-    sent = send(instructed(webui([B, A]), "Why?", "So [2].", "Go on."))
-    assert (sent, answered(send, "[1]")) == (
-        instructed(webui([A, B]), "Why?", "So [1].", "Go on."),
-        "[2]",
-    )
+    system, _ = texts(send(instructed(webui([B, A]), "Why?")))
+    said = f"So [{own(send)[0]}]."
+    sent = send(instructed(webui([B, A]), "Why?", answered(send, said), "Go on."))
+    assert sent == instructed(system, "Why?", said, "Go on.")
+    assert unlabelled(send, system) == webui([A, B], [2, 1])
 
 
-def test_an_answer_before_the_chunks_that_has_their_labels_keeps_them():
+def test_stored_responses_keep_the_clients_labels_and_held_histories_pass_through():
     send = proxy()
-    for found in ([A, B], [B, A]):
-        assert send(body := chat("Why?", "So [2].", webui(found))) == body
-
-
-@pytest.mark.parametrize("second", [webui([C]), webui(["a </source> tag"])])
-def test_labels_stay_if_a_later_message_may_have_the_same_ones(second):
-    send = proxy()
-    send(instructed(webui([A, B]), "Why?"))
-    assert (send(body := instructed(webui([B, A]), second)), send.last.reason) == (
-        body,
-        "ambiguous",
-    )
-
-
-def test_labels_stay_in_a_history_that_is_too_long_to_search(monkeypatch):
-    monkeypatch.setattr(labels, "MAX_SCANNED", 99)
-    send = proxy()
-    send(instructed(webui([A, B]), "Why?"))
-    body = instructed(webui([B, A]), "Why?", "So. " * 25, "And?")
-    assert (send(body), send.last.reason) == (body, "too_large")
-
-
-def test_a_conversation_that_the_server_holds_keeps_its_labels_right():
-    send = proxy()
-
-    def reply(id_, text):
-        said = [{"type": "message", "content": [{"type": "output_text", "text": text}]}]
-        raw = send.last.reply.whole(json.dumps({"id": id_, "output": said}).encode())
-        return json.loads(raw)["output"][0]["content"][0]["text"]
-
-    send({"input": webui([A, B])}, "responses")
-    send({"input": webui([B, A], None, "How?")}, "responses")
-    assert reply("r1", "A says [1].") == "A says [2]."
-    for previous, id_, off in (("r1", "r2", False), ("r2", "r3", True), ("r3", "r4", False)):
-        more = {"input": "More on [2].", "previous_response_id": previous}
-        sent = send(more, "responses", off=off)
-        assert (sent["input"], reply(id_, "[1]")) == ("More on [1].", "[2]")
-    with pytest.raises(PassThroughError, match="off"):
-        send({"input": "More on [2].", "previous_response_id": "other"}, "responses", off=True)
-    with pytest.raises(PassThroughError, match="held"):
-        send({"input": webui([B, A]), "previous_response_id": "other"}, "responses")
-    # This caller is now known to continue its responses.
-    assert send(body := {"input": webui([C, B, A])}, "responses") == body
-    sent = send({"input": webui([B, A, D]), "store": False}, "responses")
-    assert sent["input"] == webui([A, B, D])
+    send({"input": webui([A, B]), "store": False}, "responses")
+    for fields, reason in [
+        ({"input": webui([B, A])}, "stored"),
+        ({"input": "More on [2] and doc_1.pdf.", "previous_response_id": "r"}, "held"),
+        ({"input": webui([B, A]), "previous_response_id": "r", "store": False}, "held"),
+    ]:
+        assert (send(fields, "responses"), send.last.reason) == (fields, reason)
+    sent = send({"input": webui([B, A]), "store": False}, "responses")
+    assert unlabelled(send, sent["input"]) == webui([A, B], [2, 1])
 
 
 APPLICATIONS = {
@@ -167,21 +214,14 @@ APPLICATIONS = {
     "anythingllm": (lambda found, asked: anything(found), "(Context {})"),
     "tags": (lambda found, asked: ranked(found, "Cite as [1].\n", asked), "【{}†p】"),
 }
-LABELLED = re.compile(r'(?:id="|ID: |CONTEXT )(\d)(?:"[^>]*>|\]:\n|\n├.*\n└.*\n).*?Passage (\w)')
-CITED = re.compile(r"(?:says|about) (?:\[(?:ID:)?|\(Context |【)(\d)")
+LABELLED = re.compile(r'(?:id="|ID: |CONTEXT )(\d+)(?:"[^>]*>|\]:\n|\n├.*\n└.*\n).*?Passage (\w)')
+CITED = re.compile(r"says (?:\[(?:ID:)?|\(Context |【)(\d+)")
 
 
 def meanings(contents):
-    """Return the document that each label in the talk names, and what each label names now.
-
-    A label is read by the latest run of chunks before it, or else by the first one after it.
-    """
+    """Return the document that each label of the latest run names."""
     runs = [dict(LABELLED.findall(text)) for text in contents]
-    named, current = [], next(filter(None, runs), {})
-    for text, run in zip(contents, runs, strict=True):
-        current = run or current
-        named += map(current.get, CITED.findall(text))
-    return named, current
+    return next(filter(None, reversed(runs)), {})
 
 
 STEPS = st.lists(
@@ -210,9 +250,13 @@ def test_whole_conversations_with_a_scripted_model(options, place, application, 
         said = question if in_system or step == "no search" else write(found, question)
         body = instructed(write(found, "") if in_system else "Help.", *history, said)
 
-        sent = through(send, body)
-        (theirs, client), (ours, model) = meanings(texts(body)), meanings(texts(sent))
-        assert ours == theirs
+        sent = send(body)
+        client, model = meanings(texts(body)), meanings(texts(sent))
+        assert sorted(client.values()) == sorted(model.values())
+        for theirs, ours in zip(body["messages"], sent["messages"], strict=True):
+            if theirs["role"] == "assistant":
+                assert Labels(send.last.labels).mapped(ours["content"]) == theirs["content"]
+        assert texts(sent)[-1].endswith(question)
         label = [*model][pick] if model else "9"
         answer = answered(send, f"It says {form.format(label)}.")
         assert client.get(CITED.search(answer)[1]) == model.get(label)

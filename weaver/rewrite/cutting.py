@@ -36,10 +36,15 @@ def _may_cut(turn: Turn, run: Run, question: str, memory: Memory) -> bool:
         return False
     if run.coding is Coding.BLOCKS:  # a citation holds the indexes of their parts
         return False
-    if run.labelled and {each.label for each in run.documents} & set(re.findall(r"\d+", question)):
+    if run.labelled and {each.label for each in run.documents} & _numbers(question):
         return False  # the user may be asking for one of them
     name, numbers = _first_question(turn, run)
     return not turn.instructs or memory.get(name) in (None, numbers)
+
+
+def _numbers(text: str) -> set[str]:
+    """Return those that could be a client's label, in whatever script they are written."""
+    return {str(int(digits)) for digits in re.findall(r"(?<!\d)\d{1,9}(?!\d)", text)}
 
 
 def first_questions(prompt: Transcript, memory: Memory) -> dict[bytes, Numbers]:

@@ -5,7 +5,8 @@ in the request, so wherever a reply has one, it is a citation.
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, count
 from typing import NamedTuple
@@ -17,8 +18,10 @@ from weaver.rewrite.text import shown
 LOOKBEHIND = 6
 """The characters before a label that show whether it starts a run of digits."""
 
-_START = r"(?:(?<!\d)|(?<=\\u[0-9a-fA-F]{4}))"
-"""In JSON, the digits of an escape are one character, and no part of the run."""
+_START = r"(?<!\d)"
+_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
+"""In JSON this is one character, which may be a digit or a dash."""
+_UNFINISHED_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{0,3})?\Z")
 _DASH = r"[-\u2010-\u2014~\uff0d\uff5e]"
 _LABEL = re.compile(rf"(?=\d{{6}}){_START}(\d{{6}})(?!\d)")
 _RANGE = re.compile(rf" ?{_DASH} ?(\d{{6}})(?!\d)")
@@ -28,15 +31,18 @@ _NEAR_LABEL = re.compile(r"(?<![\d.,])\d{5,7}(?!\d)")
 _BRACKETED = re.compile(r"(?<![\w\]])\[(\d{1,3})\]")
 
 
-def new_label(text: str, title: str, taken: Container[str]) -> str:
-    """The same document gets the same label in every request, unless that is `taken`."""
-    labels = (str(100_000 + number(title, n, text=text) % 900_000) for n in count())
+def new_label(text: str, title: str, taken: Container[str], twins: int = 0) -> str:
+    """The same document gets the same label in every request, unless that is `taken`.
+
+    Earlier `twins` have taken as many of its choices, which need not be tried again.
+    """
+    labels = (str(100_000 + number(title, n, text=text) % 900_000) for n in count(twins))
     return next(label for label in labels if label not in taken)
 
 
 def numbers_in(texts: Iterable[str]) -> set[str]:
     """Return what could be taken for a label, in whatever script it is written."""
-    return set(map(_ascii, _LABEL.findall("\n".join(texts))))
+    return set(map(_ascii, _LABEL.findall(_ESCAPE.sub(_character, "\n".join(texts)))))
 
 
 def key_line(labels: Mapping[str, str]) -> str:
@@ -55,11 +61,14 @@ def relabel(prompt: Transcript) -> Transcript:
     if not chosen:
         return prompt
     taken = numbers_in([prompt.tools, *(text for turn in prompt.turns for text in _texts(turn))])
+    twins = Counter[tuple[str, str]]()
     runs = {}
     for index, run in chosen.items():
         documents = []
         for document in run.documents:
-            label = new_label(document.text, document.title, taken)
+            same = document.text, document.title
+            label = new_label(*same, taken, twins[same])
+            twins[same] += 1
             taken.add(label)
             documents.append(document._replace(own_label=label))
         key = key_line({each.own_label: each.label for each in documents})
@@ -93,10 +102,14 @@ class Edit(NamedTuple):
 
 
 class Labels:
-    """Maps a reply's labels. It takes the client's for each of weaver's, in the order shown."""
+    """Maps a reply's labels. It takes the client's for each of weaver's, in the order shown.
 
-    def __init__(self, theirs: Mapping[str, str]) -> None:
+    `kept` has those of the client's labels that the model is shown too.
+    """
+
+    def __init__(self, theirs: Mapping[str, str], kept: Iterable[str] = ()) -> None:
         self.theirs = theirs
+        self._replaced = set(theirs.values()).difference(kept)
         self._shown = list(theirs)
         self._places = {label: place for place, label in enumerate(theirs)}
         self._starts = {label[:length] for label in theirs for length in range(1, 7)}
@@ -104,7 +117,7 @@ class Labels:
     @classmethod
     def of(cls, prompt: Transcript) -> "Labels":
         documents = (each for _, run in prompt.runs() for each in _relabelled(run))
-        return cls({each.own_label: each.label for each in documents})
+        return cls({each.own_label: each.label for each in documents}, _kept(prompt))
 
     def __bool__(self) -> bool:
         return bool(self.theirs)
@@ -113,6 +126,11 @@ class Labels:
         return edited(text, self.edits(text))
 
     def edits(self, text: str, start: int = 0) -> list[Edit]:
+        plain, offsets = _unescaped(text)
+        edits = self._plain_edits(plain, bisect_left(offsets, start))
+        return [edit._replace(start=offsets[edit.start], end=offsets[edit.end]) for edit in edits]
+
+    def _plain_edits(self, text: str, start: int) -> list[Edit]:
         edits: list[Edit] = []
         for found in _LABEL.finditer(text, start):
             label = _ascii(found[1])
@@ -133,12 +151,14 @@ class Labels:
 
     def settled(self, text: str, start: int) -> int:
         """Return the offset up to which no text that follows could change the edits."""
-        at = max(start, len(text) - _LONGEST_UNFINISHED)
-        while found := _UNFINISHED.search(text, at):
+        escape = _UNFINISHED_ESCAPE.search(text, max(len(text) - LOOKBEHIND, 0))
+        plain, offsets = _unescaped(text[: escape.start()] if escape else text)
+        at = max(bisect_left(offsets, start), len(plain) - _LONGEST_UNFINISHED)
+        while found := _UNFINISHED.search(plain, at):
             if _ascii(found[1] or found[2]) in self._starts:
-                return found.start()
+                return offsets[found.start()]
             at = found.start() + 1
-        return len(text)
+        return max(offsets[-1], start)
 
     def is_miscited(self, text: str, known: Container[str]) -> bool:
         """Tell whether an answer miscopies a label, or has small numbers in the place of all.
@@ -148,9 +168,9 @@ class Labels:
         near = {_ascii(each) for each in _NEAR_LABEL.findall(text)} - self.theirs.keys()
         if near:
             slips = {slip for label in self.theirs for slip in _slips(label)}
-            if any(not slips.isdisjoint(_slips(each)) for each in near if each not in known):
+            if any(each not in known for each in near if not slips.isdisjoint(_slips(each))):
                 return True
-        small = not set(_BRACKETED.findall(text)).isdisjoint(self.theirs.values())
+        small = not self._replaced.isdisjoint(_BRACKETED.findall(text))
         return small and not self.edits(text)
 
     def _between(self, first: str, last: str) -> list[str]:
@@ -183,6 +203,30 @@ def shifted(offsets: Iterable[int], edits: Sequence[Edit]) -> list[int]:
 def _relabelled(run: Run) -> Iterator[Document]:
     documents = (run.documents[rank] for rank in shown(run))
     return (each for each in documents if each.own_label)
+
+
+def _kept(prompt: Transcript) -> Iterator[str]:
+    """Empty sources, which follow a run's documents, have such labels too."""
+    for run in (turn.run for turn in prompt.turns if turn.run):
+        yield from (each.label for each in run.documents if not each.own_label)
+        yield from re.findall(r"\d+", run.closing)
+
+
+def _unescaped(text: str) -> tuple[str, Sequence[int]]:
+    """Also return the offset in `text` of each character, and of the end."""
+    if "\\u" not in text:
+        return text, range(len(text) + 1)
+    offsets: list[int] = []
+    done = 0
+    for escape in _ESCAPE.finditer(text):
+        offsets += range(done, escape.start() + 1)
+        done = escape.end()
+    offsets += range(done, len(text) + 1)
+    return _ESCAPE.sub(_character, text), offsets
+
+
+def _character(escape: re.Match[str]) -> str:
+    return chr(int(escape[1], 16))
 
 
 def _slips(digits: str) -> set[str]:

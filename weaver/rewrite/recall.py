@@ -9,6 +9,9 @@ from weaver.rewrite.labels import Edit, Labels, edited, shifted
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.text import joined, turn_parts
 
+_STILL_MAPPED = "miscited", "setting"
+"""Reasons to keep the client's labels that only stop new ones, and so yield to a signature."""
+
 
 class Allowed(NamedTuple):
     """What may be done to one request."""
@@ -37,7 +40,10 @@ def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
         is_bound = index < last_signed
         is_history = is_bound or askers[index] < last_answer
         choice = recalled(run, memory) if is_history and (is_bound or not allowed.off) else None
-        if choice and not (choice.relabelled and allowed.labels_stay):
+        labels_stay = allowed.labels_stay and not (
+            is_bound and allowed.labels_stay in _STILL_MAPPED
+        )
+        if choice and not (choice.relabelled and labels_stay):
             run = run._replace(choice=choice)
         elif is_bound or allowed.off:
             run = run.as_it_came()
@@ -139,13 +145,19 @@ def offsets(prompt: Transcript, text: str, edits: Sequence[Edit]) -> tuple[bytes
 
 
 def restore(prompt: Transcript, memory: Memory) -> Transcript:
-    """Give answers the labels that the model wrote, where those still mean the same."""
-    labels = Labels.of(prompt)
-    if not labels:
+    """Give answers the labels that the model wrote, where those still mean the same.
+
+    Only documents that are sent ahead of an answer count, so that no later turn can change it.
+    """
+    if not Labels.of(prompt):
         return prompt
+    moved = (run for _, run in prompt.runs() if run.choice.layout)
+    labels = {each.own_label: each.label for run in moved for each in run.documents}
     asked = b""
     turns = {}
     for index, turn in enumerate(prompt.turns):
+        if turn.run:
+            labels |= {each.own_label: each.label for each in turn.run.documents}
         if turn.role != "assistant":
             asked = turn.name
             continue
@@ -154,13 +166,13 @@ def restore(prompt: Transcript, memory: Memory) -> Transcript:
     return prompt.with_turns(turns)
 
 
-def _restored(part: Part, asked: bytes, labels: Labels, memory: Memory) -> Part:
+def _restored(part: Part, asked: bytes, labels: dict[str, str], memory: Memory) -> Part:
     if not isinstance(part, str):
         return part
     numbers = memory.get(digest("answer", asked, text=part)) or ()
     edits = []
     for start, own in zip(numbers[::2], map(str, numbers[1::2]), strict=True):
-        theirs = labels.theirs.get(own)
+        theirs = labels.get(own)
         if theirs and part.startswith(theirs, start):
             edits.append(Edit(start, start + len(theirs), own, own))
     return edited(part, edits) if edits else part
