@@ -115,7 +115,9 @@ def _item(text: str, item: _Member) -> tuple[Extent, dict[str, Span]] | None:
 def _labelled(text: str, items: list[tuple[Extent, dict[str, Span]]]) -> tuple[Extent, ...]:
     """A field is a label if it has a label's name, and counts up from 0 or 1."""
     for name in filter(is_label, items[0][1]):
-        spans = [_unquoted(text, values.get(name, (0, 0))) for _, values in items]
+        if not all(name in values for _, values in items):
+            continue
+        spans = [_unquoted(text, values[name]) for _, values in items]
         labels = [text[start:end] for start, end in spans]
         if len(set(labels)) > 1 and labels[0] in ("0", "1") and counts_up(labels):
             return tuple(
