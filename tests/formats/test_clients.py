@@ -138,7 +138,7 @@ def anthropic_after_a_call(url, key, text):
     ],
 )
 def test_a_client_gets_its_own_labels_and_the_usage_is_counted(proxy, ask):
-    ask()  # which shows that what precedes them is shared
+    ask(proxy.url, ask.__name__, prompt("Cx", "Y"))  # labels need a prefix that is seen to recur
     before = metric(proxy, "reported_cached_tokens_total")
     assert ask(proxy.url, ask.__name__, prompt(*"ABC")) == EXPECTED.format(3)
     assert ask(proxy.url, ask.__name__, prompt(*"CAB")) == EXPECTED.format(1)

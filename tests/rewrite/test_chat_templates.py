@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.proxy.shapes import A, B, C, tagged
-from tests.rewrite.driver import ALL_ON, conversation, hits, proxy, through
+from tests.rewrite.driver import ALL_ON, conversation, hits, proxy
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +62,8 @@ def test_each_document_is_rendered_once_and_before_the_question(template, talk):
     (name, rendered), body = template, conversation("chat", TALKS[talk])
     if (name, talk) == ("llama3_1", "parallel calls"):
         pytest.skip("this template refuses parallel calls, with or without weaver")
-    through(send := proxy(**ALL_ON), conversation("chat", TALKS[talk][:2]))  # its earlier call
+    send = proxy(**ALL_ON)
+    send(conversation("chat", TALKS[talk][:2]))  # its earlier call
     text = rendered(send(body))
     assert [text.count(document) for document in (A, B, C)] == [1, 1, 1]
     assert text.index(A) < text.index("Why?")

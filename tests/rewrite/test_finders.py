@@ -3,8 +3,7 @@ import json
 import pytest
 
 from tests.proxy.shapes import A, B, C, anything, chat, instructed, ragflow_agent, tagged, webui
-from tests.rewrite.driver import answered, conversation, proxy, texts, through
-from weaver.errors import PassThroughError
+from tests.rewrite.driver import answered, conversation, key, own, proxy, texts, unlabelled
 from weaver.rewrite import body as bodies
 
 
@@ -16,22 +15,27 @@ from weaver.rewrite import body as bodies
     ],
 )
 def test_tags_are_read_as_applications_write_them(opening):
-    def prompt(found):
-        elements = (f"{opening.format(n)}{text}</doc >" for n, text in enumerate(found, 1))
+    def prompt(found, labels=(1, 2)):
+        pairs = zip(labels, found, strict=True)
+        elements = (f"{opening.format(n)}{text}</doc >" for n, text in pairs)
         return chat(
             f'Mind the <doc> tags.\n<docs count=2 kind="a b">{"".join(elements)}</docs>Why?'
         )
 
     send = proxy("docs/doc@id")
     send(prompt([A, B]))
-    assert (send(prompt([B, A])), answered(send, "[1]")) == (prompt([A, B]), "[2]")
+    (sent,) = texts(send(prompt([B, A])))
+    assert [sent.replace(f"\n{key(send)}\n", "")] == texts(prompt([A, B], own(send)))
+    assert answered(send, f"[{own(send)[0]}]") == "[2]"
 
 
-def test_anythingllms_marks_are_renumbered_at_both_ends():
+def test_anythingllms_marks_get_the_label_at_both_ends():
     send = proxy()
     send(instructed(anything([A, B]), "Why?"))
-    assert texts(send(instructed(anything([C, B, A]), "How?")))[0] == anything([A, B, C])
-    assert answered(send, "Context 0 says so.") == "Context 2 says so."
+    sent = texts(send(instructed(anything([C, B, A]), "How?")))[0]
+    pairs = zip(own(send), [A, B, C], strict=True)
+    assert "\n\n".join(f"[CONTEXT {n}]:\n{text}\n[END CONTEXT {n}]" for n, text in pairs) in sent
+    assert answered(send, f"Context {own(send)[0]} says so.") == "Context 2 says so."
 
 
 def test_the_ids_of_a_ragflow_agent_go_with_their_chunks():
@@ -43,17 +47,15 @@ def test_the_ids_of_a_ragflow_agent_go_with_their_chunks():
         assert texts(send(chat(f"Read:{ragflow_agent(found)}\nWhy?"))) == [
             f"Read:{ragflow_agent([A, B, C])}\nWhy?"
         ]
-    assert not send.last.reply.labels
+    assert not send.last.labels
 
 
-def test_open_webuis_later_call_with_more_markers_is_rewritten_as_its_first_was():
+def test_open_webuis_empty_sources_stay_last_with_the_clients_labels():
     send = proxy()
     send(chat(webui([A, B])))
-    send(chat(webui([B, A], question="How?")))
-    send(chat(webui([B, A, C], question="Who?")))
-    sent = send(chat(webui([B, A, "", ""], [1, 2, 3, 1], "How?")))
-    assert texts(sent) == [webui([A, B, "", ""], [1, 2, 3, 2], "How?")]
-    assert answered(send, "[1][2][3]") == "[2][1][3]"
+    (sent,) = texts(send(chat(webui([B, A, "", ""], [1, 2, 3, 1], "How?"))))
+    assert unlabelled(send, sent) == webui([A, B, "", ""], [2, 1, 3, 1], "How?")
+    assert answered(send, "[{}][{}][3]".format(*own(send))) == "[2][1][3]"
 
 
 RESULTS = {
@@ -72,7 +74,7 @@ def test_a_named_tools_result_keeps_its_form_in_another_order(write):
     for found in ([A, B], [B, A]):
         assert texts(send(conversation("chat", ["Why?", [write(found)]])))[-1] == write([A, B])
     for found in ([A, B], [B, A]):
-        assert through(send, body := conversation("chat", ["Why?", [write(found)]], "plan")) == body
+        assert send(body := conversation("chat", ["Why?", [write(found)]], "plan")) == body
 
 
 def test_the_columns_of_a_table_keep_their_order_and_can_still_be_shortened():
@@ -93,8 +95,8 @@ def test_the_columns_of_a_table_keep_their_order_and_can_still_be_shortened():
     ],
 )
 def test_other_results_pass_through(result):
-    with pytest.raises(PassThroughError):
-        proxy(tool="search")(conversation("chat", ["Why?", [json.dumps(result)]]))
+    send, body = proxy(tool="search"), conversation("chat", ["Why?", [json.dumps(result)]])
+    assert (send(body), send.last.reason) == (body, "no_chunks")
 
 
 @pytest.mark.parametrize(
@@ -109,8 +111,9 @@ def test_other_results_pass_through(result):
     ],
 )
 def test_a_request_past_a_limit_passes_through(body, reason):
-    with pytest.raises(PassThroughError, match=reason):
-        proxy()(body())
+    send, raw = proxy(), json.dumps(body()).encode()
+    send(raw)
+    assert (send.last.reason, send.last.body == raw) == (reason, True)
 
 
 @pytest.mark.parametrize("padding", ["", "x" * 2**20], ids=["small", "large"])
@@ -125,9 +128,10 @@ def test_the_weaver_field_never_reaches_the_upstream():
     field = {"weaver": {"chunks": [A, B]}}
     assert proxy()({"input": f"{A}\n{B}", **field}, "responses") == {"input": f"{A}\n{B}"}
     for odd in (float("nan"), float("inf")):
-        with pytest.raises(PassThroughError, match="not_json") as caught:
-            proxy()(chat("Hi", x=odd, **field))
-        assert caught.value.body == json.dumps(chat("Hi", x=odd), separators=",:").encode()
+        send = proxy()
+        send(chat("Hi", x=odd, **field))
+        assert send.last.reason == "not_json"
+        assert send.last.body == json.dumps(chat("Hi", x=odd), separators=",:").encode()
 
 
 def test_a_thousand_listed_chunks_are_found_though_some_hold_others():

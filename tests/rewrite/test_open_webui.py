@@ -1,13 +1,13 @@
 """Requests that real Open WebUI sent, as `python -m eval.open_webui --capture` wrote them."""
 
 import json
-from functools import partial
 
 import pytest
 
 from eval.webui import model
-from tests.rewrite.driver import answered, proxy, through
+from tests.rewrite.driver import answered, proxy
 from tests.support import ROOT, json_lines
+from weaver.rewrite.layout import ASK
 
 ROWS = json_lines((ROOT / "tests" / "proxy" / "captured" / "open-webui.jsonl").read_text("utf-8"))
 
@@ -34,7 +34,7 @@ def test_each_answer_cites_the_same_file_and_default_options_cost_nothing(scenar
     rows = [row for row in ROWS if row["scenario"] == scenario and "tools" in row["body"]]
     send, sent = proxy(**options), []
     for row in rows:
-        sent.append(body := through(send, row["body"]))
+        sent.append(body := send(row["body"]))
         if "tool_calls" not in (reply := model.reply(body)):
             assert answered(send, reply["content"]) == model.reply(row["body"])["content"]
     assert options or computed(sent) <= computed(row["body"] for row in rows)
@@ -51,7 +51,7 @@ def test_two_chats_that_find_the_same_passages_share_them():
         body | {"messages": [*start, asked, call, result | {"content": json.dumps(found)}]}
         for asked, found in ((question, hits), (reworded, again))
     ]
-    send = partial(through, proxy(layout="chunks_first"))
+    send = proxy(layout="chunks_first")
     one, other = (send(each)["messages"] for each in both)
     assert one[:5] == other[:5]
     assert one[1]["content"] == question["content"].partition("<context>")[0].rstrip()
@@ -60,4 +60,5 @@ def test_two_chats_that_find_the_same_passages_share_them():
     *start, question, call, result = both[0]["messages"]
     bare = question | {"content": question["content"].partition("</context>")[2].strip()}
     later = [*start, bare, call, result, {"role": "assistant", "content": "So."}, bare]
-    assert send(body | {"messages": later})["messages"][:5] == one[:5]
+    sent = send(body | {"messages": later})["messages"]
+    assert (sent[1]["content"], sent[2:5]) == (ASK, one[2:5])  # no text is remembered

@@ -6,6 +6,8 @@ import pytest
 from tests.rewrite.driver import conversation, proxy, texts
 from tests.support import VLLM_URL, needs_vllm, passage
 from weaver.engines import connect
+from weaver.formats.templating import for_tokenize
+from weaver.planner.decision import FullPrompt
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {}}}]
 
@@ -78,7 +80,8 @@ def test_real_vllm_tokenizes_a_prompt_as_its_chat_route_does(options):
     fields = {"model": engine.model, "chat_template": template, "return_token_ids": True}
     body = send(conversation("chat", [documents("ab")]) | fields | options | {"max_tokens": 1})
     reply = httpx.post(f"{VLLM_URL}/v1/chat/completions", json=body, timeout=120)
-    prompt, served = send.last.prompt, reply.raise_for_status().json()["prompt_token_ids"]
+    prompt = FullPrompt(body["messages"], (), None, for_tokenize(body))
+    served = reply.raise_for_status().json()["prompt_token_ids"]
     assert engine.tokens(prompt.messages, prompt.tools, prompt.options) == served
     assert engine.tokens(prompt.messages, (), {"chat_template": template}) != served
     engine.close()

@@ -5,19 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.proxy.shapes import A, B, C, D, chat, ragflow, tagged, webui
-from tests.rewrite.driver import proxy, texts
+from tests.rewrite.driver import answered, own, proxy, texts, unlabelled
 from tests.support import ROOT, blocks
-from weaver.errors import PassThroughError
 from weaver.rewrite import memory
 
 
-def test_open_webuis_ids_count_files_in_the_new_order():
+def test_chunks_of_one_file_get_a_label_each_and_both_lead_to_the_files():
     send = proxy()
     send(chat(webui([C, A, B], [1, 2, 2])))
-    assert texts(send(chat(webui([A, B, C], [1, 1, 2], "How?")))) == [
-        webui([C, A, B], [1, 2, 2], "How?")
-    ]
-    assert send.last.reply.labels == {"1": "2", "2": "1"}
+    (sent,) = texts(send(chat(webui([A, B, C], [1, 1, 2], "How?"))))
+    assert unlabelled(send, sent) == webui([C, A, B], [2, 1, 1], "How?")
+    assert list(send.last.labels.values()) == ["2", "1", "1"]
     assert send.last.plan.cached_tokens > 200
 
 
@@ -25,7 +23,9 @@ def test_ragflows_last_chunk_and_samples_stay():
     send = proxy()
     for documents in ([A, B, D], [B, A, C]):
         sent = send({"messages": [{"role": "system", "content": ragflow(documents)}]})
-    assert (texts(sent), send.last.reply.labels) == ([ragflow([A, B, C])], {"0": "1", "1": "0"})
+    swapped = ragflow([A, B, C]).replace("ID: 1", "ID: 0").replace("ID: 0", "ID: 1", 1)
+    assert unlabelled(send, texts(sent)[0]) == swapped
+    assert list(send.last.labels.values()) == ["1", "0"]
 
 
 def test_listed_chunks_move_and_the_field_is_taken_out():
@@ -55,7 +55,7 @@ def test_a_completion_is_reordered():
 
 
 def test_a_request_that_keeps_its_order_keeps_its_bytes():
-    send, raw = proxy(), json.dumps(chat(webui([A, B])), indent=3).encode()
+    send, raw = proxy(), json.dumps(chat(tagged([A, B]), stream=True), indent=3).encode()
     send(raw)
     assert send.last.body == raw
 
@@ -98,7 +98,7 @@ def test_another_key_tenant_salt_model_or_order_of_tools_shares_nothing(other):
         (chat(ragflow([A, B]).replace("ID: 1", "ID: 417")), "labels"),
         (chat(webui([A, B]), response_format={"type": "json_object"}), "structured"),
         (chat(webui([A, B]), guided_json={"type": "object"}), "structured"),
-        (chat(webui([A, B]), tool_choice={"type": "any"}), "structured"),
+        (chat(webui([A, B]), max_tokens=4), "short"),
         (chat(*["Hi"] * 2001), "too_many"),
         (chat(f"1. {A}\n2. {B}", weaver={"chunks": [A, B]}), "ambiguous"),
         (chat(f"{A}\n{B}\n{A}", weaver={"chunks": [A, B]}), "ambiguous"),
@@ -109,23 +109,24 @@ def test_another_key_tenant_salt_model_or_order_of_tools_shares_nothing(other):
     ids=range(22),
 )
 def test_what_is_not_fully_understood_is_left_alone(body, reason):
-    with pytest.raises(PassThroughError, match=f"^{reason}$"):
-        proxy()(body)
+    send = proxy()
+    expected = (
+        {name: body[name] for name in body if name != "weaver"} if type(body) is dict else body
+    )
+    assert (send(body), send.last.reason) == (expected, reason)
 
 
 def test_a_history_is_rewritten_as_before_and_cites_as_the_model_did():
-    send = proxy()
+    send, asked = proxy(), webui([B, A], question="How?")
     send(chat(webui([A, B])))
-    first = texts(send(chat(webui([B, A], question="How?"))))
-    second = texts(send(chat(webui([B, A], question="How?"), "So [2].", "And `argv.x[2]`?")))
-    assert second == [*first, "So [1].", "And `argv.x[2]`?"]
-    assert send.last.reply.labels == {"1": "2", "2": "1"}
-    cited = chat(webui([B, A], question="How?"), "So [2].", "More on [2]?")
-    assert (send(cited), send.last.reply.labels) == (cited, {})  # a user's words are never changed
-
-    third = texts(send(chat(webui([B, A], question="How?"), "So [2].", webui([C, D]))))
-    assert third == [*second[:2], webui([C, D])]
-    assert (send.last.reply.labels, bool(send.last.parts.history)) == ({}, True)
+    first = texts(send(chat(asked)))
+    said = f"So [{own(send)[0]}], with 2 mg."
+    answer = answered(send, said)
+    assert answer == "So [2], with 2 mg."
+    for words in ("And `argv.x[2]`?", "More on [2]?"):  # a user's words are never changed
+        assert texts(send(chat(asked, answer, words))) == [*first, said, words]
+        assert list(send.last.labels.values()) == ["2", "1"]
+    assert texts(send(chat(asked, answer, webui([C, D])))) == [*first, said, webui([C, D])]
     assert send.last.plan.cached_tokens > 150  # the first turn
 
 
@@ -154,15 +155,15 @@ def test_shadow_mode_changes_no_prompt_and_asks_for_a_streams_usage():
     send(chat(tagged([A, B])))
     for body in (chat(tagged([B, A]), stream=True), chat(tagged([A, B]), "So.", tagged([B, A]))):
         usage = {"stream_options": {"include_usage": True}} if "stream" in body else {}
-        assert send(body, tenant="acme") == body | usage
+        assert send(body) == body | usage
 
 
 def test_its_memory_of_histories_is_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "REMEMBERED", 10)
+    monkeypatch.setattr(memory, "REMEMBERED", 110)
     send = proxy()
     for number in range(20):
         send(chat(tagged([A, B], str(number))))
-    assert len(send.rewriter._memory._kept) == 5
+    assert len(send.rewriter._memory._numbers) == 5
 
 
 HOSTILE = [
@@ -182,11 +183,15 @@ def test_the_documents_are_the_same_or_the_prompt_is_untouched(shape, documents)
     """With `pin`, the first chunk always goes to the end."""
     fields = {"weaver": {"chunks": documents}} if shape == "listed" else {}
     make = "\n=\n".join if shape == "listed" else shape
-    try:
-        system = {"messages": [{"role": "system", "content": make(documents)}], **fields}
-        (text,) = texts(proxy(policy="retrieval", pin=1)(system))
-    except PassThroughError:
+    send = proxy(policy="retrieval", pin=1)
+    (text,) = texts(send({"messages": [{"role": "system", "content": make(documents)}], **fields}))
+    if send.last.reason:
+        assert text == make(documents)
         return
+    for _, run in send.last.exchange.outgoing.rewritten.prompt.runs():
+        text = text.replace(run.key, "")
+    for rank, label in enumerate(own(send), shape is webui):
+        text = text.replace(label, str(rank))
     movable = documents[:-1] if shape is ragflow else documents[:]
     while shape is webui and not movable[-1]:  # an empty source is a marker, and stays last
         movable.pop()
@@ -199,12 +204,14 @@ def test_the_sample_in_the_docs():
 
 
 @pytest.mark.parametrize("second", [webui([D]), webui(["It cites [1] and has a </source> tag"])])
-def test_a_turns_labels_end_at_the_next_turn_with_chunks(second):
+def test_a_later_turn_that_uses_the_same_numbers_keeps_its_own(second):
     send = proxy()
     send(chat(webui([C, A, B])))
     send(chat(first := webui([A, B, C], question="How?")))
-    sent = texts(send(chat(first, "A says [1].", second, "So [1].", webui([D, "More."]))))
-    assert (sent[1:4], send.last.reply.labels) == (["A says [2].", second, "So [1]."], {})
+    said = f"A says [{own(send)[1]}]."
+    sent = texts(send(chat(first, answered(send, said), second, "So [1].", webui([D, "More."]))))
+    assert sent[1:] == [said, second, "So [1].", webui([D, "More."])]
+    assert answered(send, "More [2].") == "More [2]."
 
 
 def test_chunks_that_start_alike_get_no_reference():

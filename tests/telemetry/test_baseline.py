@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from tests.support import SHARED, chunks, free_port, needs_shared
 from weaver import Chunk, Weaver
-from weaver.rewrite.ruler import Ruler, Size
+from weaver.rewrite.simulation import Length, TokenFit
 
 
 def counted(weaver):
@@ -99,15 +99,15 @@ def test_it_agrees_with_the_independent_scorer(tool, data, trace, settings):
     assert counted(weaver) == pytest.approx((old, old - new), abs=0.01 * new)
 
 
-@pytest.mark.parametrize("count", [lambda s: 1.3 * s.by_kind, lambda s: 0.9 * s.by_length])
-def test_the_ruler_learns_a_tokenizer_and_passes_over_a_template_and_an_image(count):
-    draw, ruler = random.Random(0), Ruler()
+@pytest.mark.parametrize("count", [lambda s: 1.3 * s.by_kind, lambda s: 0.9 * s.by_characters])
+def test_the_fit_learns_a_tokenizer_and_passes_over_a_template_and_an_image(count):
+    draw, fit = random.Random(0), TokenFit()
     for _ in range(200):
-        size = Size.of("word " * draw.randint(200, 900) + "1,2;" * draw.randint(0, 150))
-        ruler.learn(size, round(count(size)) + 300)
-        ruler.learn(size, 50_000)
+        size = Length.of("word " * draw.randint(200, 900) + "1,2;" * draw.randint(0, 150))
+        fit.learn(size, round(count(size)) + 300)
+        fit.learn(size, 50_000)
     for text in ("word " * 100, "1,2;" * 100):
-        assert ruler.tokens(Size.of(text)) == pytest.approx(count(Size.of(text)), rel=0.03)
+        assert fit.tokens(Length.of(text)) == pytest.approx(count(Length.of(text)), rel=0.03)
 
 
 def test_a_loss_shows_in_the_metrics_though_no_counter_falls():
