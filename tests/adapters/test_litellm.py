@@ -16,7 +16,7 @@ import yaml
 
 from tests import standin
 from tests.adapters import scripted
-from tests.adapters.scripted import CACHED, ask, first, order
+from tests.adapters.scripted import CACHED, ask, first, is_rewritten, order
 from tests.docs.pages import DOCS
 from tests.support import ROOT, blocks, free_port, passage, until
 
@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 LITELLM = os.environ.get("WEAVER_TEST_LITELLM")
 PAGE = DOCS / "guides" / "litellm.md"
 THIRD = "See [3] and ["
+REFUSED = 400, {"type": "error", "error": {"type": "invalid_request_error", "message": "no"}}
 BUSY = 503, {"error": {"message": "busy"}}, 0, {"retry-after": "0"}
 
 
@@ -33,12 +34,14 @@ def configuration(url):
     config = yaml.safe_load(sample.replace("http://127.0.0.1:8000", url))
     others = {"claude": ("anthropic/m", url), "gpt": ("openai/m", f"{url}/v1")}
     others |= {"main": ("hosted_vllm/main", f"{url}/v1")}
+    others |= {"down": ("hosted_vllm/m", f"http://127.0.0.1:{free_port()}/v1")}
     others |= {"text": ("text-completion-openai/m", f"{url}/v1")}
     for name, (model, base) in others.items():
         settings = {"model": model, "api_base": base, "api_key": "k", "max_retries": 0}
         config["model_list"].append({"model_name": name, "litellm_params": settings})
     cache = {"cache": True, "cache_params": {"type": "local", "mode": "default_off"}}
     config["litellm_settings"] |= cache | {"telemetry": False}
+    config["litellm_settings"]["callbacks"].append("tests.adapters.litellm_site.mask")
     router = {"num_retries": 1, "disable_cooldowns": True, "fallbacks": [{"main": ["assistant"]}]}
     general = {
         "custom_auth": "tests.adapters.litellm_site.authenticate",
@@ -107,16 +110,22 @@ def proxy(running):
 
 
 streams = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
-
-
-@streams
-@pytest.mark.parametrize(
+routes = pytest.mark.parametrize(
     ("api", "model"),
     [
         *(("chat", model) for model in ("assistant", "gpt", "claude")),
         *(("messages", model) for model in ("assistant", "claude")),
+        *(("responses", model) for model in ("gpt", "claude")),
     ],
 )
+
+
+def test_it_runs_the_code_of_this_checkout(running):
+    assert httpx.get(f"{running[1]}/weaver-source").json() == str(ROOT / "weaver" / "__init__.py")
+
+
+@streams
+@routes
 def test_it_reorders_maps_and_observes(proxy, api, model, stream):
     assert ask(proxy.client(api), api, "ABC", stream, model) == "See [1] and ["
     assert ask(proxy.client(api), api, "CBA", stream, model) == THIRD
@@ -127,9 +136,9 @@ def test_it_reorders_maps_and_observes(proxy, api, model, stream):
 
 
 @streams
-def test_ranked_chunks_keep_their_labels_on_the_responses_route(proxy, stream):
-    ask(proxy.client(), "responses", "ABC", stream, "gpt")
-    assert ask(proxy.client(), "responses", "CBA", stream, "gpt") == THIRD
+def test_ranked_chunks_keep_their_labels_in_a_stored_response(proxy, stream):
+    ask(proxy.client(), "responses", "ABC", stream, "gpt", store=True)
+    assert ask(proxy.client(), "responses", "CBA", stream, "gpt", store=True) == THIRD
     assert proxy.sent() == ["ABC", "CBA"]
 
 
@@ -144,16 +153,45 @@ def test_so_they_do_with_a_semantic_cache(proxy, running):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(("ranked", "second"), [(True, "CBA"), (False, "ABC")])
-def test_a_text_completion_is_reordered_only_without_ranks(proxy, ranked, second):
-    choice = {"index": 0, "text": "So.", "finish_reason": "stop"}
-    proxy.server.routes["*"] = 200, {"id": "c", "object": "text_completion", "choices": [choice]}
+@streams
+@pytest.mark.parametrize(("ranked", "answer"), [(True, "See 3"), (False, "See ")])
+def test_a_text_completion_is_reordered_and_mapped(proxy, ranked, answer, stream):
+    def model(body, _path):
+        choice = {"index": 0, "text": f"See {scripted.label(body)}", "finish_reason": "stop"}
+        reply = {"id": "c", "object": "text_completion", "choices": [choice]}
+        return 200, standin.event(**reply) + standin.DONE if stream else reply
+
+    proxy.server.routes["*"] = model
+    create = proxy.client().completions.create
     for names in ("ABC", "CBA"):
         chunks = [*map(passage, names)]
         prompt = scripted.prompt(names) if ranked else "\n\n".join([*chunks, "Why?"])
         field = {} if ranked else {"weaver": {"chunks": chunks}}
-        proxy.client().completions.create(model="text", prompt=prompt, extra_body=field)
-    assert proxy.sent() == ["ABC", second]
+        reply = create(model="text", prompt=prompt, stream=stream, max_tokens=99, extra_body=field)
+        texts = [each.choices[0].text or "" for each in (reply if stream else [reply])]
+    assert (proxy.sent(), "".join(texts)) == (["ABC", "ABC"], answer)
+
+
+@streams
+def test_labels_are_mapped_in_reasoning_and_in_a_calls_arguments(proxy, stream):
+    def model(body, _path):
+        cited = scripted.label(body)
+        function = {"name": "delete", "arguments": f'{{"id": {cited}}}'}
+        call = {"index": 0, "id": "c", "type": "function", "function": function}
+        deltas = [{"role": "assistant", "reasoning_content": f"{cited}."}, {"tool_calls": [call]}]
+        end = {"index": 0, "finish_reason": "tool_calls"}
+        if not stream:
+            return 200, {"id": "c", "choices": [end | {"message": deltas[0] | deltas[1]}]}
+        choices = [*({"index": 0, "delta": delta} for delta in deltas), end | {"delta": {}}]
+        return 200, b"".join(standin.event(id="c", choices=[each]) for each in choices)
+
+    proxy.server.routes["*"] = model
+    reply = scripted.create(proxy.client(), "chat", "CBA", stream, "assistant")
+    parts = [each.choices[0].delta for each in reply] if stream else [reply.choices[0].message]
+    calls = [call for part in parts for call in part.tool_calls or ()]
+    assert is_rewritten(proxy.bodies()[0])
+    assert "".join(getattr(part, "reasoning_content", "") for part in parts) == "3."
+    assert "".join(call.function.arguments for call in calls) == '{"id": 3}'
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
@@ -191,14 +229,95 @@ def test_the_tenant_is_the_team_or_else_the_key(proxy):
     assert [salts.index(salt) for salt in salts] == [0, 0, 2, 3, 4, 3]
 
 
+@routes
+@pytest.mark.parametrize("names", ["ABC", ""], ids=["documents", "none"])
+def test_every_request_has_the_tenants_salt(proxy, api, model, names):
+    ask(proxy.client(api), api, names, model=model)
+    is_dropped = (api, model) == ("messages", "claude")  # by LiteLLM, as the guide says
+    assert bool(proxy.bodies()[0].get("cache_salt")) != is_dropped
+
+
+@streams
+@routes
+def test_a_refused_rewrite_gives_way_to_the_clients_own_request(proxy, api, model, stream):
+    proxy.server.routes["*"] = scripted.refusing(REFUSED)
+    for _ in range(2):  # the second is not rewritten
+        assert ask(proxy.client(api), api, "CBA", stream, model) == THIRD
+    assert [*map(is_rewritten, proxy.bodies())] == [True, False, False]
+    assert len({body.get("cache_salt") for body in proxy.bodies()}) == 1
+    assert proxy.totals("fallbacks", "errors") == (1, 0)
+
+
+@routes
+def test_so_does_one_whose_stream_starts_with_an_error(proxy, api, model):
+    upstream = {"claude": "messages", "assistant": "chat"}.get(model, api)
+    proxy.server.routes["*"] = scripted.refusing(scripted.error_event(upstream))
+    assert ask(proxy.client(api), api, "CBA", True, model) == THIRD
+    assert not is_rewritten(proxy.bodies()[-1])
+    assert proxy.totals("fallbacks", "errors") == (1, 0)
+
+
+@streams
+@pytest.mark.parametrize("status", [400, 500])
+def test_the_clients_own_comes_before_retries_and_other_models(proxy, status, stream):
+    proxy.server.routes["*"] = scripted.refusing((status, REFUSED[1]))
+    create = proxy.client().chat.completions.with_raw_response.create
+    reply = create(model="main", messages=scripted.messages("CBA"), stream=stream)
+    list(reply.parse())
+    assert reply.headers["X-Weaver"] == "fallback"
+    tries = [(body["model"], is_rewritten(body)) for body in proxy.bodies()]
+    assert tries == [("main", True), ("main", False)]
+
+
+def test_each_try_has_the_edits_of_a_later_guardrail(proxy):
+    proxy.server.routes["*"] = scripted.refusing(REFUSED)
+    ask(proxy.client(), "chat", "CBA", model="assistant", question="Is it hunter2?")
+    assert ["Is it ***?" in json.dumps(body) for body in proxy.bodies()] == [True, True]
+
+
+@streams
+@pytest.mark.parametrize("status", [401, 429])
+def test_a_refusal_that_is_not_about_the_body_has_only_litellms_retries(proxy, status, stream):
+    proxy.server.routes["*"] = status, *BUSY[1:]
+    with pytest.raises(openai.APIStatusError) as raised:
+        ask(proxy.client(), "chat", "CBA", stream, "assistant")
+    assert raised.value.status_code == status
+    assert [*map(is_rewritten, proxy.bodies())] == [True] * (2 if status == 429 else 1)
+    assert proxy.totals("requests", "fallbacks") == (0, 0)
+
+
+@streams
+def test_an_upstream_that_is_down_has_refused_nothing(proxy, stream):
+    with pytest.raises(openai.InternalServerError):
+        ask(proxy.client(), "chat", "CBA", stream, "down")
+    assert proxy.totals("requests", "fallbacks") == (0, 0)
+
+
+@streams
+def test_bound_thinking_gets_the_remedy_on_the_last_try(proxy, stream):
+    ask(proxy.client("messages"), "messages", "CBA", model="claude")
+    proxy.server.routes["*"] = scripted.thinking
+    proxy.server.seen.clear()
+    beta = {"anthropic-beta": "context-1m-2025-08-07"}
+    options = scripted.after_thinking("CBA") | {"extra_headers": beta}
+    reply = proxy.client("messages").messages.create(model="claude", stream=stream, **options)
+    assert "".join(map(scripted.text_of, reply if stream else [reply])) == THIRD
+    assert [*map(is_rewritten, proxy.bodies())] == [True, False, False]
+    assert ["block_binding" in body["thinking"] for body in proxy.bodies()] == [False, False, True]
+    betas = proxy.server.seen[-1][0]["anthropic-beta"]
+    assert "thinking-binding-controls" in betas
+    assert "context-1m" in betas
+
+
 @streams
 def test_a_failure_takes_the_record_back(proxy, stream):
-    proxy.server.routes["*"] = first((400, {"error": {"message": "no"}}))
+    proxy.server.routes["*"] = first(REFUSED, times=2)
     with pytest.raises(openai.BadRequestError):
         ask(proxy.client(), "chat", "ABC", stream, "assistant")
     assert proxy.totals() == (0, 0, 1, 0)
     ask(proxy.client(), "chat", "CBA", stream, "assistant")
-    assert proxy.sent() == ["ABC", "CBA"]
+    assert proxy.sent() == ["ABC", "ABC", "CBA"]
+    assert [*map(is_rewritten, proxy.bodies())] == [True, False, True]
 
 
 @streams
@@ -214,22 +333,22 @@ def test_a_retry_and_a_fallback_send_the_same_prompt(proxy, failures, last, kept
 
 @streams
 def test_a_cached_response_gets_each_clients_own_labels(proxy, stream):
-    """All three are one prompt once they are rewritten."""
+    """The key line tells the clients' orders apart."""
     cached = {"extra_body": {"cache": {"use-cache": True}}, "question": f"{uuid.uuid4()}?"}
     ask(proxy.client(), "chat", "ABC", model="assistant")
-    for names in ("CBA", "BAC", "ABC"):
+    for names in ("CBA", "BAC", "CBA", "BAC"):
         answer = ask(proxy.client(), "chat", names, stream, "assistant", **cached)
         assert answer == f"See [{names.index('A') + 1}] and ["
         proxy.totals()  # LiteLLM writes its cache after the reply, and before this one
-    assert proxy.sent() == ["ABC", "ABC"]
-    assert proxy.totals() == (2, 2, 2, 0)
+    assert proxy.sent() == ["ABC"] * 3
+    assert proxy.totals() == (3, 3, 2, 0)
 
 
 def test_a_prompt_with_no_chunks_is_unchanged_and_weavers_field_is_removed(proxy):
     turns, field = [{"role": "user", "content": "Why [1]?"}], {"weaver": {"chunks": ["absent"]}}
     proxy.client().chat.completions.create(model="assistant", messages=turns, extra_body=field)
     (body,) = proxy.bodies()
-    assert (body["messages"], body.keys() & {"weaver", "cache_salt"}) == (turns, set())
+    assert (body["messages"], body.keys() & {"weaver", "cache_salt"}) == (turns, {"cache_salt"})
     assert proxy.totals() == (0, 0, 0, 0)
 
 
