@@ -15,8 +15,8 @@ from pathlib import Path
 
 from weaver import Chunk, Weaver
 from weaver.core.request import Request
-from weaver.replay.tally import Tally, planner_for
 from weaver.replay.run import replay
+from weaver.replay.tally import Tally, planner_for
 from weaver.replay.trace import Trace
 from weaver.settings import Settings
 
