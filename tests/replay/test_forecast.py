@@ -6,18 +6,14 @@ import shlex
 
 import pytest
 import typer
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.rewrite.driver import AGENTS, WIRES, conversation, hits, proxy, through, turns_of
-from tests.support import json_lines
+from tests.rewrite.driver import AGENTS, WIRES, conversation, hits, proxy, turns_of
+from tests.support import FIXTURES, json_lines
 from tests.towns import HARBOUR, town
 from weaver.cli import app
-from weaver.inputs.tokens import estimate
 from weaver.replay import recording
-from weaver.replay.lengths import fitted
-from weaver.replay.standins import Call, Fillers, Message
-from weaver.rewrite.rewriter import Caller
+from weaver.rewrite.exchange import Exchange
+from weaver.rewrite.tenants import Caller
 
 TOWNS = [f"{n:02} {town(f'Port{n}')} {town(f'Cape{n}')}" for n in range(30)]
 TEMPLATE = "Answer from these documents, and say so if they do not hold the answer. " * 12
@@ -53,7 +49,9 @@ def traffic(shape, count=60, route="chat"):
             history.append(asked)
         else:
             scored = "\n".join(f'<doc score="{rng.random()}">{text}</doc>' for text in found)
+            ranked = "\n".join(f'<doc id="{n}">{text}</doc>' for n, text in enumerate(found, 1))
             text = {
+                "ranked": f"{ranked}\n\n{asked}",
                 "tagged": f"{tagged}\n\n{asked}",
                 "scored": f"{scored}\n\n{asked}",
                 "question-first": f"{asked}\n\n{tagged}",
@@ -67,8 +65,8 @@ def run(bodies, route="chat", **options):
     """Return the tokens that the engine computes."""
     engine, send = Engine(), proxy(**{"tool": "search", **options})
     for body in bodies:
-        usage = engine.serve(through(send, body, route), route)
-        if send.last:
+        usage = engine.serve(send(body, route), route)
+        if send.last.plan:
             send.weaver.observe(send.last.plan, usage)
     return engine.computed
 
@@ -166,9 +164,9 @@ def test_requests_that_weaver_must_leave_alone_save_nothing(path, replay, mistak
         return conversation("chat", [text]) | {"response_format": {"type": "json_object"}}
 
     bodies = [*traffic("tagged", 30)]
-    run([*map(structured, bodies), conversation("chat", ["Hi"])], tag="doc@id", trace=path)
-    assert "left all 31 recorded requests alone: they ask for" in mistake("replay", path)
-    run([conversation("chat", ['<doc id="1">New</doc> Why?'])], tag="doc@id", trace=path)
+    run([conversation("chat", ["Hi"])], tag="doc@id", trace=path)
+    assert "left all 1 recorded requests alone: none had chunks" in mistake("replay", path)
+    run(map(structured, bodies), tag="doc@id", trace=path)
     report = replay()
     assert (report["verdict"], report["forecast"]["saving"]) == ("no", 0)
     assert "would leave 30 requests alone" in " ".join(report["assumptions"])
@@ -184,7 +182,7 @@ def test_tenants_share_nothing_in_the_forecast(path, replay):
 def test_a_request_that_is_tried_on_another_replica_is_recorded_once(path, replay):
     send, raw = proxy(trace=path, replicas=2), json.dumps(next(traffic("tagged"))).encode()
     for avoid in (), ["0"]:
-        send.rewriter.record(send.rewriter.rewrite(WIRES["chat"], raw, Caller(), avoid, False))
+        Exchange(send.rewriter, WIRES["chat"], raw, Caller(), avoid, "", bool(avoid)).sending()
     assert len(json_lines(path.read_text())) == 1
     assert "went to 2 replicas" in replay()["assumptions"][1]
 
@@ -242,20 +240,27 @@ def test_any_other_trace_states_its_assumptions_first_and_the_other_layouts(cli,
     assert "your cache" not in (text + advice).lower()
 
 
-@given(st.integers(20, 3000), st.floats(0.2, 0.6))
-def test_a_filler_has_the_length_and_the_tokens_of_its_text(characters, density):
-    fill, tokens = Fillers(), round(characters * density) + 1
-    text = fill("a", tokens, characters)
-    assert (estimate(text), len(text)) == pytest.approx((tokens, characters), abs=4)
-    assert text == fill("a", tokens, characters) != fill("b", tokens, characters)
+def test_a_forecast_charges_for_weavers_labels(path, replay):
+    """No shadow run shows what digits cost, and this engine's cost less than a tokenizer's."""
+    before = run(traffic("ranked"), tag="doc@id", shadow=True, trace=path)
+    live = 1 - run(traffic("ranked"), tag="doc@id") / before
+    assert 0.5 < replay()["forecast"]["saving"] < live
 
 
-def test_counts_that_do_not_follow_the_text_are_not_fitted():
-    rng = random.Random(0)
-    calls = [Call([Message("user", "x" * rng.randrange(400, 800))]) for _ in range(60)]
-    assert fitted([(call, rng.randrange(1, 5000)) for call in calls]) is None
-    lengths = fitted([(call, len(call.messages[0].text) // 2 + 9) for call in calls])
-    assert lengths.of("x" * 1000) == pytest.approx(500, abs=5)
+def test_the_layout_rows_of_the_first_release_give_its_forecast(cli):
+    """It was recorded in shadow mode, and that release forecast these savings from it."""
+    report = json.loads(cli("replay", FIXTURES / "layouts-v1.jsonl", "--json").out)
+    steps = {name: step["saving"] for name, step in report["forecast"]["steps"].items()}
+    assert report["forecast"]["requests"] == 36
+    then = {"order": 0.0263, "references": 0.2029, "layout": 0.1985, "layout_references": 0.3767}
+    assert steps == pytest.approx(then | {"spares": 0.4875}, abs=0.03)
+
+
+def test_a_document_is_its_text_in_the_trace_whatever_stands_around_it(path):
+    run(traffic("scored", 3), shadow=True, trace=path, trace_text=True)
+    chunks = [chunk for row in json_lines(path.read_text()) for chunk in row["chunks"]]
+    assert len({chunk["id"] for chunk in chunks}) == 5
+    assert {chunk["text"] for chunk in chunks} <= set(TOWNS)
 
 
 def test_a_hosted_api_gets_the_prompt_builder_which_writes_its_markers(path, replay):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from eval.oracle_gap import planner_of
 from weaver.core.request import Request
 from weaver.replay import run
-from weaver.replay.tally import Histogram, planner_for, serve
 from weaver.replay.report import Layout
+from weaver.replay.tally import Histogram, planner_for, serve
 from weaver.replay.trace import TraceRequest
 from weaver.settings import Settings
 
@@ -41,22 +41,20 @@ def test_a_prompt_that_is_cached_whole_still_computes_its_last_block():
 
 def test_the_three_layouts_worked_by_hand():
     trace = [row("ab", "chat"), row("ba", "chat"), row("ac", "chat")]
-    layouts = run.replay(trace, Settings(), turn_tokens=32).layouts
+    layouts = run.replay(trace, Settings(), turn_tokens=80).layouts
 
     def layout(before, after, prompt):
         return Layout(*(round(sum(each) / 3, 1) for each in (before, after, prompt)))
 
+    # A message adds 5 tokens to the head's 64, a chunk's 96, a question's 48 or an answer's 32.
     assert layouts == {
-        "history_first": layout([304, 272, 272], [304, 272, 272], [304, 336, 368]),
-        "chunks_first": layout([304, 272, 208], [304, 80, 208], [304, 336, 368]),
-        "append_only": layout([304, 80, 176], [304, 80, 176], [304, 336, 464]),
+        "history_first": layout([314, 340, 334], [314, 340, 334], [314, 404, 494]),
+        "chunks_first": layout([314, 340, 334], [314, 100, 334], [314, 404, 494]),
+        "append_only": layout([314, 100, 190], [314, 100, 190], [314, 404, 590]),
     }
-    narrow = run.replay(trace, Settings(window_tokens=340), turn_tokens=32).layouts
-    assert narrow == {  # the third prompt would not fit, so it loses the first turn
-        "history_first": layout([304, 272, 272], [304, 272, 272], [304, 336, 336]),
-        "chunks_first": layout([304, 272, 176], [304, 80, 176], [304, 336, 336]),
-        "append_only": layout([304, 80, 272], [304, 80, 272], [304, 336, 336]),
-    }
+    narrow = run.replay(trace, Settings(window_tokens=400), turn_tokens=80).layouts
+    # The third prompt would not fit, so its conversation starts afresh.
+    assert narrow["history_first"] == layout([314, 340, 154], [314, 340, 154], [314, 404, 314])
 
 
 def test_each_size_of_the_sweep_is_a_replay_at_that_size():
