@@ -1,10 +1,8 @@
 """How often a model cites the right document, with the client's labels and with weaver's."""
 
 import argparse
-import hashlib
 import json
 import math
-import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +13,8 @@ from typing import Any, NamedTuple
 import httpx
 
 from eval import arguments
+from weaver import Weaver
+from weaver.rewrite.labels import key_line, new_label
 
 SYSTEM = (
     "Answer the question from the documents. "
@@ -24,27 +24,7 @@ DOCUMENTS = 4
 WORDS = range(8, 23)  # in a sentence that can stand for a document
 CLIENT = "client's prompt"
 NO_KEY = "labels, no key"
-WORDINGS = {
-    "original": "(Original order: {commas})",
-    "ranked": "Sources as ranked: {brackets}",
-    "range": "Sources 1-{count} are {spaces}.",
-    "aside": "(The user's order: {spaces})",
-}
-
-
-def label(text: str) -> str:
-    digest = hashlib.sha256(text.encode()).digest()
-    return str(100_000 + int.from_bytes(digest) % 900_000)
-
-
-def key(labels: Sequence[str], wording: str) -> str:
-    """Take the labels in the client's order."""
-    return WORDINGS[wording].format(
-        count=len(labels),
-        commas=", ".join(labels),
-        spaces=" ".join(labels),
-        brackets=" ".join(f"[{name}]" for name in labels),
-    )
+KEY = "labels and key"
 
 
 class Question(NamedTuple):
@@ -52,6 +32,7 @@ class Question(NamedTuple):
     answer: str
     texts: list[str]  # in the retriever's order
     gold: int
+    order: list[int]  # in which weaver sends them
 
 
 class Layout(NamedTuple):
@@ -75,9 +56,11 @@ def sentences(text: str, query: str) -> list[str]:
     return sorted(plain, key=lambda piece: -len(words(piece) & words(query)))
 
 
-def shortened(row: Mapping[str, Any], corpus: Mapping[str, str]) -> Question | None:
+def shortened(row: Mapping[str, Any], corpus: Mapping[str, str], weaver: Weaver) -> Question | None:
     """Cut each document to a short sentence, so that only the gold one holds an answer."""
     chunks = row["chunks"][:DOCUMENTS]
+    plan = weaver.plan([corpus[chunk] for chunk in chunks])
+    weaver.record(plan)
     if len(chunks) < DOCUMENTS or row["gold"][0] not in chunks:
         return None
     gold = chunks.index(row["gold"][0])
@@ -93,22 +76,24 @@ def shortened(row: Mapping[str, Any], corpus: Mapping[str, str]) -> Question | N
         if not short:
             return None
         texts.append(short[0])
-    if len(set(map(label, texts))) < DOCUMENTS:
+    if len(set(texts)) < DOCUMENTS:
         return None
-    return Question(row["query"].strip(), answer, texts, gold)
+    order = [rank for rank in plan.order if rank is not None]
+    return Question(row["query"].strip(), answer, texts, gold, order)
 
 
-def layouts(question: Question, wordings: Sequence[str]) -> dict[str, Layout]:
+def layouts(question: Question) -> dict[str, Layout]:
     """Arms that share a prefix come together, for the engine's cache."""
     numbers = [str(rank + 1) for rank in range(DOCUMENTS)]
     numbered = "\n".join(f"[{n}] {text}" for n, text in zip(numbers, question.texts, strict=True))
-    labels = [label(text) for text in question.texts]
-    shuffled = random.Random(question.query).sample(question.texts, DOCUMENTS)
-    labelled = "\n".join(f"[{label(text)}] {text}" for text in shuffled)
-    arms = {CLIENT: Layout(numbered, numbers), NO_KEY: Layout(labelled, labels)}
-    for wording in wordings:
-        arms[f"labels, key `{wording}`"] = Layout(f"{labelled}\n{key(labels, wording)}", labels)
-    return arms
+    labels = [new_label(text, "", ()) for text in question.texts]
+    labelled = "\n".join(f"[{labels[rank]}] {question.texts[rank]}" for rank in question.order)
+    key = key_line(dict(zip(labels, numbers, strict=True)))
+    return {
+        CLIENT: Layout(numbered, numbers),
+        NO_KEY: Layout(labelled, labels),
+        KEY: Layout(f"{labelled}\n{key}", labels),
+    }
 
 
 class Model:
@@ -202,7 +187,8 @@ def report(asked: Sequence[Question], outcomes: Mapping[str, Sequence[str]]) -> 
 
 def run(args: argparse.Namespace) -> None:
     corpus = {row["id"]: row["text"] for row in rows(args.corpus)}
-    usable = filter(None, (shortened(row, corpus) for row in rows(args.trace)))
+    weaver = Weaver()
+    usable = filter(None, (shortened(row, corpus, weaver) for row in rows(args.trace)))
     asked = list(islice(usable, args.skip, args.skip + args.questions))
     if not asked:
         raise OSError(f"{args.trace}: no usable question")
@@ -210,10 +196,12 @@ def run(args: argparse.Namespace) -> None:
     outcomes: dict[str, list[str]] = {}
     found = Counter[str]()
     for index, question in enumerate(asked):
-        for arm, layout in layouts(question, args.keys).items():
+        for arm, layout in layouts(question).items():
             outcomes.setdefault(arm, []).append(cited(model, question, layout))
             if index < args.lookups:
                 found[arm] += looked_up(model, question, layout, index % DOCUMENTS)
+    moved = sum(question.order != sorted(question.order) for question in asked)
+    print(f"Weaver changes the order for {moved} of {len(asked)} questions.\n")
     print(report(asked, outcomes))
     if found:
         head = ["arm", f"quotes the source asked for, of {min(args.lookups, len(asked))}"]
@@ -224,7 +212,6 @@ def main(given: Sequence[str] | None = None) -> None:
     parser = arguments.with_texts(__doc__, "http://127.0.0.1:8080")
     parser.add_argument("--questions", type=arguments.positive, default=120)
     parser.add_argument("--skip", type=arguments.positive, default=0, help="usable questions")
-    parser.add_argument("--keys", nargs="*", choices=WORDINGS, default=list(WORDINGS))
     parser.add_argument(
         "--lookups", type=arguments.positive, default=0, help='times to ask for "source N"'
     )

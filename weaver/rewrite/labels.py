@@ -50,9 +50,11 @@ def key_line(labels: Mapping[str, str]) -> str:
     by_rank: dict[str, list[str]] = {}
     for own, theirs in labels.items():
         by_rank.setdefault(theirs, []).append(own)
-    first = next(iter(by_rank))
-    start = "" if first == "1" else f", from {first}"
-    return f"(Original order{start}: {', '.join(map('/'.join, by_rank.values()))})"
+    ranks = list(by_rank)
+    listed = " ".join(map("/".join, by_rank.values()))
+    if len(ranks) == 1:
+        return f"Source {ranks[0]} is {listed}."
+    return f"Sources {ranks[0]}-{ranks[-1]} are {listed}."
 
 
 def relabel(prompt: Transcript) -> Transcript:
