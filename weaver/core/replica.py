@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from itertools import filterfalse
 
-from weaver.core import spares
+from weaver.core import spares, ties
 from weaver.core.bridge import Bridge, Bridges, Candidates, Versions
 from weaver.core.caches import new_cache
 from weaver.core.feedback import Feedback
 from weaver.core.policies.base import Policy
-from weaver.core.request import Erasure, Request
+from weaver.core.request import Erasure, Request, Tie
 from weaver.core.search import cheapest_path
 from weaver.core.spec import Spec
 
@@ -29,6 +30,8 @@ class Replica:
         pin = self._pin and min(self._pin, size)
         ranks = range(pin, size)
         order = self._start(request) if self.cache.can_cache(request) else [*ranks]
+        if request.ties and not pin:
+            return self._tied(request, order)
         if len(order) < size - pin:
             rest = [*filterfalse({*order}.__contains__, ranks)] if order else [*ranks]
             order = self.policy.finish(self.cache, request, order, rest)
@@ -83,6 +86,21 @@ class Replica:
         for key in keys:  # as the tree does, where it still knows the id
             self.cache.tree.forget(Erasure(key, None, erasure.scope))
         return keys | self.cache.tree.forget(erasure)
+
+    def _tied(self, request: Request, path: Sequence[int]) -> list[int]:
+        """The policy orders each free group by its first chunk. The others follow, as ranked."""
+        groups = ties.groups_of(request.ties)
+        start = ties.allowed_start(path, request.ties)
+        placed = set(start)
+        rest = [first for first in groups if first not in placed]
+        free = [first for first in rest if request.ties[first] is not Tie.STAYS]
+        staying = [first for first in rest if request.ties[first] is Tie.STAYS]
+        lengths = [0] * len(request.keys)
+        for first, group in groups.items():
+            lengths[first] = sum(request.lengths[rank] for rank in group)
+        whole = replace(request, lengths=lengths)
+        firsts = self.policy.finish(self.cache, whole, [n for n in start if n in groups], free)
+        return [rank for first in (*firsts, *staying) for rank in groups[first]]
 
     def _start(self, request: Request) -> list[int]:
         pin = self._pin and min(self._pin, len(request.keys))

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, NamedTuple
 
 Context = tuple[Hashable, Hashable]
@@ -19,6 +20,14 @@ class BreakpointLimits(NamedTuple):
 
 
 ANYWHERE = BreakpointLimits()
+
+
+class Tie(Enum):
+    """How a chunk may move."""
+
+    FREE = "anywhere"
+    FOLLOWS = "only with the chunk before it"
+    STAYS = "never ahead of another"
 
 
 @dataclass(slots=True)
@@ -51,6 +60,8 @@ class Request:
     """What excerpts are cut from, where that is wanted. None is a chunk that cannot be cut."""
     shares: Sequence[float] = ()
     """The part of each chunk that is sent unless it is cached. With none, all are sent whole."""
+    ties: Sequence[Tie] = ()
+    """With none, every chunk is free."""
     uncut: "Request | None" = None
     """If some chunks are excerpts: the request before they were cut."""
     tokens: int = field(init=False)
@@ -94,6 +105,7 @@ class Request:
             added=sum(rank >= retrieved for rank in ranks),
             texts=[self.texts[rank] for rank in ranks if rank < len(self.texts)],
             shares=[self.shares[rank] for rank in ranks if rank < len(self.shares)],
+            ties=[self.ties[rank] for rank in ranks] if self.ties else (),
             uncut=self.uncut and self.uncut.only(ranks),
         )
 

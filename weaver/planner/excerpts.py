@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from weaver.core.cuts import MARK_TOKENS, Cuts, Spans
-from weaver.core.request import Request
+from weaver.core.request import Request, Tie
 from weaver.excerpts import Cutter, NothingToGoOn, render
 from weaver.inputs.copies import body_of, replaced
 from weaver.inputs.fields import getter
@@ -38,6 +38,7 @@ class Trim(NamedTuple):
     ranks: Sequence[int] | None = None
     """Each chunk's rank as retrieved, in rising order. Ranks are missing where a history holds
     some chunks, and repeat where several searches are merged."""
+    ties: Sequence[Tie] = ()
 
     def rank(self, retrieved: int) -> int:
         """Return how many of the first so many retrieved chunks are in the request."""

@@ -68,6 +68,7 @@ class ItemPlanner:
             request.items = ranked
             request.time = time.monotonic()
             request.query = query
+            request.ties = trim.ties
             copying = None
             if self.planner.excerpts or trim.given:
                 request.texts = request.given_texts() if isinstance(cut, str) else cut

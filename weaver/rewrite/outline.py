@@ -71,10 +71,10 @@ class Outliner:
             "proxy": bool(own.upstream),
         }
 
-    def claim(self, decision: Decision, prompt: Transcript) -> None:
+    def claim(self, decision: Decision, prompt: Transcript, units: list[list[int]]) -> None:
         """Keep the trace file from writing a line of its own, which would have no turns."""
         decision.memo.setdefault(WRITTEN, None)
-        decision.memo["texts"] = _planned_texts(prompt)
+        decision.memo["texts"] = _planned_texts(prompt, units)
 
     def write(
         self,
@@ -172,13 +172,13 @@ class Outliner:
         return self._file.digest(identity or text), characters(text), tokens(text)
 
 
-def _planned_texts(prompt: Transcript) -> list[str]:
+def _planned_texts(prompt: Transcript, units: list[list[int]]) -> list[str]:
     """Return the text of each of the planner's chunks. In a trace a document is its text, whatever
     label or score stands around that.
     """
     run = prompt.turns[planned_turn(prompt)].run
     assert run is not None
-    return ["\n".join(run.documents[rank].text for rank in group) for group in run.groups()]
+    return ["\n".join(run.documents[rank].text for rank in unit) for unit in units]
 
 
 def _words(turn: Turn) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from weaver.core.cuts import Cuts, key_of
+from weaver.core.request import Tie
 from weaver.formats.transcript import Coding, Hashed, Opaque, Part, Run, Transcript, Turn, words_of
 from weaver.inputs.items import Chunk, Frame
 from weaver.inputs.tokens import estimate
@@ -40,7 +41,6 @@ class Segments(NamedTuple):
     head: list[Segment]
     history: list[Segment]
     chunks: list[str]
-    """One for each group of the planned run's documents."""
     tail: int
 
     def lengths(self, count: Callable[[str], int]) -> tuple[int, list[tuple[int, int]], list[int]]:
@@ -54,6 +54,8 @@ class Segments(NamedTuple):
 class Planned(NamedTuple):
     plan: Plan[Any]
     segments: Segments
+    units: list[list[int]]
+    """The ranks of the documents in each of the planner's chunks."""
     guessed: bool
     """Whether a length is an estimate that the engine's tokenizer can improve."""
 
@@ -89,8 +91,8 @@ class Planning:
         chunks = [Chunk(text, None, n) for text, n in zip(segments.chunks, lengths, strict=True)]
         tail = segments.tail + self._items.planner.state.settings.answer_tokens
         frame = Frame(scope, tuple(each.key for each in segments.head), head, tail, history)
-        groups = run.groups()
-        places = {group[0]: place for place, group in enumerate(groups)}
+        units = self._units(run)
+        places = {unit[0]: place for place, unit in enumerate(units)}
         order = run.choice.order and [places[rank] for rank in run.choice.order if rank in places]
         if run.choice.cuts is None:
             ranks = run.ranks or range(len(run.documents))
@@ -100,32 +102,32 @@ class Planning:
             cuts = {
                 places[rank]: spans for rank, spans in run.choice.cuts.items() if rank in places
             }
-            query, trim = None, Trim(given=cuts, ranks=[0] * len(groups))
+            query, trim = None, Trim(given=cuts, ranks=[0] * len(units))
             texts = [run.documents[rank].text for rank in places]
+        ties = [Tie.FOLLOWS if run.documents[rank].follows else Tie.FREE for rank in places]
+        trim = trim._replace(ties=ties) if Tie.FOLLOWS in ties else trim
         plan = self._items.plan(
             chunks, frame, order=order, avoid=avoid, query=query, cut=texts, trim=trim, phase=phase
         )
-        return Planned(plan, segments, bool(guessed))
+        return Planned(plan, segments, units, bool(guessed))
 
-    def apply(self, prompt: Transcript, plan: Plan[Any]) -> Transcript:
+    def apply(self, prompt: Transcript, planned: Planned) -> Transcript:
         """Give the planned run its order and its cuts. A spare that is not sent has no spans."""
         index = planned_turn(prompt)
         run = prompt.turns[index].run
         assert run is not None
-        groups = run.groups()
+        plan, units = planned.plan, planned.units
         decision = decision_of(plan)
         cuts: Cuts = decision.cuts if decision else {}
         sent = [place for place in plan.order if place is not None]
-        unsent = sorted(set(range(len(groups))).difference(sent))
+        unsent = sorted(set(range(len(units))).difference(sent))
         pinned = max(len(sent) - self._items.planner.state.settings.pin, 0)
         places = *sent[:pinned], *unsent, *sent[pinned:]
         cuts = {**cuts, **dict.fromkeys(unsent, ())}
         if run.choice.order is None:
-            run = run.choose(order=tuple(rank for place in places for rank in groups[place]))
+            run = run.choose(order=tuple(rank for place in places for rank in units[place]))
         if run.choice.cuts is None:
-            run = run.choose(
-                cuts={r: spans for place, spans in cuts.items() for r in groups[place]}
-            )
+            run = run.choose(cuts={r: spans for place, spans in cuts.items() for r in units[place]})
         return prompt.with_runs({index: run})
 
     def record(self, planned: Planned, prompt: FullPrompt | None) -> None:
@@ -143,6 +145,15 @@ class Planning:
     def close(self) -> None:
         self._counter.stop(wait=None)
 
+    def _units(self, run: Run) -> list[list[int]]:
+        """Documents that stay together are one chunk where chunks are counted off, to be pinned,
+        cut or dropped. Elsewhere they are tied, so that the first can hit without the others.
+        """
+        settings = self._items.planner.state.settings
+        if settings.pin or settings.excerpt < 1 or settings.keep:
+            return run.groups()
+        return [[rank] for rank in range(len(run.documents))]
+
     def _segments(self, prompt: Transcript, index: int, opening: int) -> Segments:
         head = [Segment(prompt.start, prompt.tools)]
         history: list[Segment] = []
@@ -157,13 +168,13 @@ class Planning:
         turn = prompt.turns[index]
         assert turn.run is not None
         (history or head).append(_start(turn, turn.run, opening))
-        chunks = [_chunk(turn.run, group, whole=True) for group in turn.run.groups()]
+        chunks = [_chunk(turn.run, unit, whole=True) for unit in self._units(turn.run)]
         later = (_end(turn, turn.run), *map(turn_parts, prompt.turns[index + 1 :]))
         return Segments(head, history, chunks, sum(tokens(joined(parts)) for parts in later))
 
     def _documents(self, turn: Turn, run: Run) -> list[Segment]:
         """These have the keys that the planner gave them when they were new."""
-        groups = {group[0]: group for group in run.groups()}
+        groups = {unit[0]: unit for unit in self._units(run)}
         cuts = run.choice.cuts or {}
         segments = []
         for rank in filter(groups.__contains__, shown(run)):

@@ -172,7 +172,7 @@ class Rewriter:
         if decision and self._runtime.baseline:
             self._follow(request, sent, decision)
         if decision and self._outliner:
-            self._outliner.claim(decision, sent.rewritten.prompt)
+            self._outliner.claim(decision, sent.rewritten.prompt, sent.rewritten.planned.units)
         tokens = None
         if (messages := request.wire.chat_messages(sent.body)) is not None:
             rest = sent.body.get("cache_salt"), templating.for_tokenize(sent.body)

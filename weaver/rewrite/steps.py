@@ -62,7 +62,7 @@ class Steps:
         prompt = self._settle_unplanned(prompt)
         prompt = shorten(layout.lend(prompt))
         planned = self._planning.plan(prompt, opening, scope, avoid, phase)
-        prompt = self._planning.apply(prompt, planned.plan)
+        prompt = self._planning.apply(prompt, planned)
         prompt = shorten(layout.lend(prompt))  # again, since the plan may have cut
         chosen = choices(prompt) | chat_layout | cutting.first_questions(prompt, memory)
         return Rewritten(came, prompt, planned, gain, chosen)

@@ -1,0 +1,30 @@
+"""Orders for chunks that are not all free: some go on from another, and some may not move ahead."""
+
+from collections.abc import Sequence
+
+from weaver.core.request import Tie
+
+
+def groups_of(ties: Sequence[Tie]) -> dict[int, list[int]]:
+    """Return the ranks that stay together, by the first of them."""
+    groups: dict[int, list[int]] = {}
+    for rank, tie in enumerate(ties):
+        if tie is not Tie.FOLLOWS or not groups:
+            groups[rank] = []
+        groups[next(reversed(groups))].append(rank)
+    return groups
+
+
+def allowed_start(path: Sequence[int], ties: Sequence[Tie]) -> list[int]:
+    """Return as much of a cached path as the ties allow, with its last group completed."""
+    groups = groups_of(ties)
+    start: list[int] = []
+    while len(start) < len(path):
+        first = path[len(start)]
+        is_in_place = first == len(start) and start == list(range(first))
+        if first not in groups or (ties[first] is Tie.STAYS and not is_in_place):
+            break
+        start += groups[first]
+        if start != list(path[: len(start)]):
+            break
+    return start
