@@ -16,7 +16,9 @@ from weaver.formats.transcript import Turn
 from weaver.rewrite.finders import PRESETS, fields, lists
 from weaver.rewrite.finders.finder import Finder, UnclearError
 from weaver.rewrite.finders.runs import with_run
+from weaver.rewrite.finders.split import Split
 from weaver.rewrite.finders.tags import Tags
+from weaver.rewrite.finders.views import View
 from weaver.rewrite.labels import Labels, numbers_in
 from weaver.rewrite.text import joined, turn_parts
 
@@ -31,11 +33,11 @@ FIELDS = [
     *("0.9", "12:30", "年", "%", "e", "a", "A", "1", *"\n\t \"'=:,.-_/{}|"),
 ]
 DIGITS = ["123456", "654321", "12345", "1", "\u0662", "\\u", "\\u0031", *"-~ [],.a"]
+SPLITS = [r"\n-+\n", *(each for preset in PRESETS.values() for each in preset.splits)]
 FINDERS: list[Finder] = [
-    *(preset.finder for preset in PRESETS.values()),
-    *(preset.in_results for preset in PRESETS.values() if preset.in_results),
-    *map(Tags, ("doc", "doc@id")),
-    lists.json_list,
+    *(Split(each, fill) for each in SPLITS for fill in (False, True)),
+    *map(Tags, ("doc", "doc@id", *PRESETS["open-webui"].tags)),
+    lists.any_list,
     lambda text: lists.listed([line for line in text.split("\n")[:1000] if line] or ["x"], text),
 ]
 LABELS = Labels({"123456": "2", "654321": "1"})
@@ -47,7 +49,7 @@ def turns_with_runs(piece: str) -> Iterator[tuple[str, Turn]]:
         for find in FINDERS:
             with contextlib.suppress(UnclearError):
                 if found := find(text):
-                    yield text, with_run(Turn("user", (text,)), text, found)
+                    yield text, with_run(Turn("user", (text,)), View.of(text), found)
 
 
 def loses_text(chance: random.Random) -> str | None:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -77,6 +78,10 @@ def _endpoints(value: str) -> str:
 def _split(value: object) -> object:
     """A list in a variable has commas between its parts."""
     return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
+
+
+def _one_or_several(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -265,10 +270,14 @@ class ProxySettings(Settings, frozen=True):
 
     upstream: Names = ()
     """The engine's URL, or one for each replica."""
+    auto: Switch = False
+    """Learns where the documents are. Unless you set them, `layout` and `references` go on."""
     preset: Names = ()
     """Whose prompts to read: `open-webui`, `ragflow`, `anythingllm` or `none`; by default all."""
     tag: Names = ()
     """The tags around your chunks: `doc`, `docs/doc`, or `doc@id` if `id` holds their rank."""
+    split: Annotated[tuple[str, ...], BeforeValidator(_one_or_several)] = ()
+    """A regular expression for the start of each chunk, whose group `label` is its rank."""
     tool: Names = ()
     """The tools whose results are retrieved documents. A `*` in a name stands for anything."""
     layout: Annotated[Literal["as_sent", "chunks_first"], BeforeValidator(_fold)] = "as_sent"
@@ -281,8 +290,44 @@ class ProxySettings(Settings, frozen=True):
     """The header by which a router upstream pins a request to one of `replicas`."""
     references: Annotated[bool, BeforeValidator(lambda value: _fold(value) or False)] = False
     """Shortens a chunk that already stands in full earlier in the conversation."""
-    relabel: Switch = True
-    """Gives numbered documents labels of weaver's own, so that their order can change."""
+    relabel: Switch = False
+    """Reorders numbered documents, under labels of weaver's own. Unless you set it, it goes on with
+    `auto`, with `chunks_first`, and with a rank in `tag` or `split`."""
+
+    @property
+    def moves(self) -> bool:
+        """Whether documents may go ahead of the question."""
+        return self.layout == "chunks_first" if "layout" in self.model_fields_set else self.auto
+
+    @property
+    def relabels(self) -> bool:
+        """A small model cites worse under weaver's labels, so the operator must have asked."""
+        names_rank = "@" in "".join(self.tag) or "(?P<label>" in "".join(self.split)
+        is_asked = self.auto or self.moves or names_rank
+        return self.relabel if "relabel" in self.model_fields_set else is_asked
+
+    @property
+    def shortens(self) -> bool:
+        return self.references if "references" in self.model_fields_set else self.auto
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """Return settings as the options of a command. A value of `...` is left for the reader."""
+    flags = []
+    for name, values in options.items():
+        for value in values if type(values) is tuple else [values]:
+            if value is False:
+                flags.append(f"--no-{name}")
+            else:
+                is_bare = value is True or value is ...
+                flags.append(f"--{name}" if is_bare else f"--{name} {shlex.quote(str(value))}")
+    return flags
+
+
+def as_arguments(options: Mapping[str, Any]) -> str:
+    """Return settings as the arguments of a call."""
+    plain = {k: v[0] if isinstance(v, tuple) and len(v) == 1 else v for k, v in options.items()}
+    return ", ".join(f"{k}=..." if v is ... else f"{k}={v!r}" for k, v in plain.items())
 
 
 def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[str, object]) -> S:

@@ -96,7 +96,7 @@ GEMINI = {"google": {"thought_signature": "s"}}
         (RESPONSES, {"type": "compaction", "encrypted_content": "e"}, True),
         (CHAT, calling(extra_content=GEMINI), True),
         (CHAT, calling(provider_specific_fields={"thought_signature": "s"}), True),
-        (CHAT, calling(), False),
+        (CHAT, calling{}, False),
         (CHAT, said("assistant", "a", extra_content=GEMINI), True),
         (
             CHAT,
@@ -214,7 +214,7 @@ def test_a_replys_indexes_are_mapped_unless_they_are_out_of_range():
         start = event("content_block_start", index=0, content_block=whole(first)["content"][0])
         return start + event("content_block_delta", index=0, delta=delta)
 
-    reply = Reply(MESSAGES, Labels({}), [2, 0, 1], False)
+    reply = Reply(MESSAGES, Labels({}), {"search_result_index": {0: 2, 1: 0, 2: 1}}, False)
     assert json.loads(reply.whole(json.dumps(whole(0, 2, 3, -1)).encode())) == whole(2, 1, 3, -1)
     assert events(reply.feed(stream(0, 1))) == events(stream(2, 0))
     assert reply.feed(stream(3, 4)) == stream(3, 4)
@@ -279,7 +279,7 @@ BEFORE, AFTER = ([link(text, "See"), link(text, "this site")] for text in (OLD, 
 
 @pytest.mark.parametrize("size", [1, 4, 100])
 def test_a_responses_stream_is_as_if_the_model_had_written_the_clients_labels(size):
-    reply = Reply(RESPONSES, LABELS, (), False)
+    reply = Reply(RESPONSES, LABELS, {}, False)
     pieces = [OLD[at : at + size] for at in range(0, len(OLD), size)]
     out = events(reply.feed(upstreams.responses_stream(pieces, BEFORE), last=True))
     TypeAdapter(list[ResponseStreamEvent]).validate_python(out)
@@ -302,12 +302,12 @@ def test_annotations_stay_on_their_words_in_a_whole_reply():
         return {"choices": [{"message": said("assistant", text, annotations=notes)}]}
 
     for wire, whole in [(RESPONSES, upstreams.response), (CHAT, chat)]:
-        out = Reply(wire, LABELS, (), False).whole(json.dumps(whole(OLD, BEFORE)).encode())
+        out = Reply(wire, LABELS, {}, False).whole(json.dumps(whole(OLD, BEFORE)).encode())
         assert json.loads(out) == whole(NEW, AFTER)
 
 
 @pytest.mark.parametrize("kind", ["error", "response.failed"])
 def test_a_response_that_fails_before_a_token_is_a_failure(kind):
-    reply = Reply(RESPONSES, LABELS, (), False)
+    reply = Reply(RESPONSES, LABELS, {}, False)
     raw = event("response.created", response={"error": None}) + event(kind, message="full")
     assert (reply.feed(raw), reply.failed, reply.started) == (raw, True, False)

@@ -38,7 +38,6 @@ def test_a_request_that_no_step_changes_keeps_its_bytes(connect, upstream, conte
     assert salted.raw.replace(salt, b"") == raw
 
 
-@pytest.mark.xfail(reason="`body.with_fields` drops it", strict=True)
 def test_and_the_white_space_after_them(connect, upstream):
     raw = json.dumps(chat("Hello")).encode() + b"\r\n"
     assert ask(connect(upstream.url), upstream, raw).tries[0].raw.endswith(b"}\r\n")

@@ -119,7 +119,7 @@ def written(route, stream, escapes):
 
 
 def reply(route):
-    return Reply(WIRES[route], Labels(LABELS), (), hide_usage=False)
+    return Reply(WIRES[route], Labels(LABELS), {}, hide_usage=False)
 
 
 def relayed(route, raw, cuts):

@@ -14,10 +14,12 @@ from weaver.formats.transcript import Turn
 from weaver.rewrite.finders import PRESETS, lists
 from weaver.rewrite.finders.finder import MAX_DOCUMENTS, UnclearError
 from weaver.rewrite.finders.runs import with_run
+from weaver.rewrite.finders.split import Split
 from weaver.rewrite.finders.tags import Tags
+from weaver.rewrite.finders.views import View
 from weaver.rewrite.text import joined, turn_parts
 
-OWN = {name: preset.finder for name, preset in PRESETS.items()}
+SPLITS = {name: preset.splits for name, preset in PRESETS.items()}
 
 
 def numbered(texts):
@@ -25,10 +27,13 @@ def numbered(texts):
 
 
 SAMPLES = {
-    "open-webui": (OWN["open-webui"], webui),
-    "ragflow": (OWN["ragflow"], lambda texts: ragflow([*texts, "The last, which has no end."])),
-    "ragflow's agent": (PRESETS["ragflow"].in_results, ragflow_agent),
-    "anythingllm": (OWN["anythingllm"], anything),
+    "open-webui": (Tags(*PRESETS["open-webui"].tags), webui),
+    "ragflow": (Split(SPLITS["ragflow"][0]), lambda texts: ragflow([*texts, "It has no end."])),
+    "ragflow's agent": (Split(SPLITS["ragflow"][1], fill=True), ragflow_agent),
+    "anythingllm": (Split(*SPLITS["anythingllm"]), anything),
+    "rules": (Split(r"\n---\n", fill=True), "\n---\n".join),
+    "python": (lists.python_list, repr),
+    "json lines": (lists.json_list, lambda texts: "\n".join(json.dumps({"t": t}) for t in texts)),
     "tags": (Tags("doc"), tagged),
     "strings": (lists.json_list, partial(json.dumps, indent=1)),
     "objects": (lists.json_list, numbered),
@@ -42,12 +47,11 @@ MARKUP = [
 
 
 def turn_of(text, found):
-    return with_run(Turn("user", (text,)), text, found)
+    return with_run(Turn("user", (text,)), View.of(text), found)
 
 
 def test_every_preset_has_a_sample():
-    used = {each for preset in PRESETS.values() for each in (preset.finder, preset.in_results)}
-    assert used - {None} <= {finder for finder, _ in SAMPLES.values()}
+    assert PRESETS.keys() <= SAMPLES.keys()
 
 
 @each_finder

@@ -147,7 +147,7 @@ def streamed(sample, pieces):
 
 
 def relayed(wire, parts, labels=LABELS):
-    reply = Reply(wire, Labels(labels), (), hide_usage=False)
+    reply = Reply(wire, Labels(labels), {}, hide_usage=False)
     return reply, b"".join(map(reply.feed, parts)) + reply.feed(b"", last=True)
 
 
@@ -190,7 +190,7 @@ def test_usage_is_read_and_no_other_format_misreads_it(wire, sample):
 
 def test_a_whole_reply_is_mapped_or_keeps_its_bytes(wire, sample):
     reply, raw = (
-        Reply(wire, Labels(LABELS), (), False),
+        Reply(wire, Labels(LABELS), {}, False),
         json.dumps(sample.whole("[3]"), indent=1).encode(),
     )
     assert (reply.whole(raw), reply.usage.cached) == (raw, CACHED)

@@ -41,8 +41,10 @@ class Middleware:
     def __init__(
         self,
         *,
+        auto: bool | None = None,
         preset: str | Sequence[str] | None = None,
         tag: str | Sequence[str] | None = None,
+        split: str | Sequence[str] | None = None,
         tool: str | Sequence[str] | None = None,
         layout: str | None = None,
         references: bool | None = None,
@@ -52,6 +54,7 @@ class Middleware:
         **settings: Any,
     ) -> None:
         named: dict[str, Any] = {"preset": preset, "tag": tag, "tool": tool, "layout": layout}
+        named |= {"auto": auto, "split": split}
         named |= {"tenant_header": tenant_header, "strict_tenants": strict_tenants}
         self._own = settings_of(settings | named | {"references": references, "relabel": relabel})
         self._first = new_rewriter(self._own)  # the only one with the engine and the store

@@ -34,7 +34,7 @@ from weaver.support.faults import Faults
 from weaver.support.offloop import off_loop
 from weaver.telemetry import collector
 
-__all__ = ["hook"]
+__all__ = ["Hook", "hook"]  # noqa: F822
 
 Route = Callable[..., Awaitable[Awaitable[Any]]]
 """It checks a request, and returns the call that sends it."""
@@ -57,10 +57,16 @@ _OPENINGS = "message_start", "content_block_start", "response.created", "respons
 _UNMAPPED = "passed a reply on with weaver's labels"
 
 
-class _Hook(CustomLogger):  # type: ignore[misc]
-    def __init__(self) -> None:
+class Hook(CustomLogger):  # type: ignore[misc]
+    """The callback. Its arguments are `Middleware`'s. A process has one: either yours, or this
+    module's `hook`, which takes its settings from WEAVER_* variables and WEAVER_CONFIG.
+    """
+
+    def __init__(self, **given: Any) -> None:
         super().__init__()
-        settings = settings_of({})
+        settings = settings_of(given)
+        if isinstance(getattr(common_request_processing.route_request, "__self__", None), Hook):
+            raise SettingsError("LiteLLM has a hook of weaver's already")
         if settings.strict_tenants:  # a callback sees neither every route nor every model
             raise SettingsError("strict_tenants: put `weaver serve` behind LiteLLM for that")
         self._rewriter = new_rewriter(settings)
@@ -424,4 +430,9 @@ def _patched(value: Any, old: Any, new: Any) -> Any:
     return patched
 
 
-hook = _Hook()
+@functools.cache
+def __getattr__(name: str) -> Hook:
+    """Make `hook` only when it is asked for."""
+    if name != "hook":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return Hook()

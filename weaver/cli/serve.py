@@ -18,22 +18,15 @@ DRAIN_SECONDS = 300
 _SWITCH_SECONDS = 0.0005
 """While a thread rewrites a large request, the event loop waits so long at each system call."""
 _FOR_THE_APP = (
-    *("upstream", "preset", "tag", "tenant_header", "store", "route_header", "references"),
+    *("upstream", "auto", "preset", "tag", "split", "tenant_header", "store", "route_header"),
     *("strict_tenants", "layers", "retention", "off_file"),
     *("tool", "layout", "shadow", "trace", "policy", "scorer", "config"),
 )
-_NUMBERS = (
-    *("replicas", "pin", "keep", "excerpt", "whole"),
-    *(
-        "sliding_window",
-        "layer_ratio",
-        "offload_tokens",
-        "baseline",
-        "relabel",
-        "holdout",
-        "holdout_seconds",
-    ),
+_AS_GIVEN = (
+    *("replicas", "pin", "keep", "excerpt", "whole", "sliding_window", "layer_ratio"),
+    *("offload_tokens", "baseline", "references", "relabel", "holdout", "holdout_seconds"),
 )
+"""For these, 0 and false are values."""
 
 
 def serve(
@@ -42,11 +35,21 @@ def serve(
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8080,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    auto: Annotated[
+        bool,
+        typer.Option("--auto", help="Learn where the documents are, and move them if it pays."),
+    ] = False,
     preset: Annotated[
         list[str] | None, typer.Option(help="open-webui, ragflow, anythingllm or none. [all]")
     ] = None,
     tag: Annotated[
         list[str] | None, typer.Option(help="Your chunks' tag: doc, docs/doc, or doc@id if ranked.")
+    ] = None,
+    split: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A regular expression for each chunk's start. Its group `label` is a rank."
+        ),
     ] = None,
     tool: Annotated[
         list[str] | None, typer.Option(help="A tool whose results are retrieved documents.")
@@ -70,11 +73,14 @@ def serve(
         typer.Option(help="The values of --route-header: a count, or a list with commas."),
     ] = None,
     references: Annotated[
-        bool, typer.Option("--references", help="Shorten a chunk that is in the history.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--references/--no-references", help="Shorten a chunk that is in the history."
+        ),
+    ] = None,
     relabel: Annotated[
         bool | None,
-        typer.Option("--relabel/--no-relabel", help="Reorder numbered chunks, by new labels. [on]"),
+        typer.Option("--relabel/--no-relabel", help="Reorder numbered chunks, under new labels."),
     ] = None,
     shadow: Annotated[bool, typer.Option("--shadow", help="Change no prompt.")] = False,
     baseline: Annotated[
@@ -106,7 +112,7 @@ def serve(
     """Run a proxy that reorders the chunks in the prompts that pass through it."""
     uvicorn = require("uvicorn", "proxy")
     given = {name: value or None for name, value in locals().items() if name in _FOR_THE_APP}
-    given |= {name: value for name, value in locals().items() if name in _NUMBERS}
+    given |= {name: value for name, value in locals().items() if name in _AS_GIVEN}
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         own = f"http://{address}:{port}", f"http://localhost:{port}"

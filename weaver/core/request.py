@@ -27,7 +27,7 @@ class Tie(Enum):
 
     FREE = "anywhere"
     FOLLOWS = "only with the chunk before it"
-    STAYS = "never ahead of another"
+    STAYS = "ahead of others only to match the cache"
 
 
 @dataclass(slots=True)

@@ -21,8 +21,7 @@ def allowed_start(path: Sequence[int], ties: Sequence[Tie]) -> list[int]:
     start: list[int] = []
     while len(start) < len(path):
         first = path[len(start)]
-        is_in_place = first == len(start) and start == list(range(first))
-        if first not in groups or (ties[first] is Tie.STAYS and not is_in_place):
+        if first not in groups:
             break
         start += groups[first]
         if start != list(path[: len(start)]):

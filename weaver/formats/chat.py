@@ -1,9 +1,10 @@
 """OpenAI's Chat Completions and Completions, as vLLM, SGLang and llama.cpp serve them too."""
 
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from weaver.formats.transcript import Call, Json, Turn
+from weaver.formats.transcript import INSTRUCTING, Call, Json, Opaque, Turn
 from weaver.formats.turns import (
     CALL_ID,
     Calls,
@@ -15,11 +16,22 @@ from weaver.formats.turns import (
     string,
 )
 from weaver.formats.usage import Counts, figure, get
-from weaver.formats.wire import AddedCall, Channel, Event, Piece, WireFormat, inserted, objects
+from weaver.formats.wire import (
+    AddedCall,
+    Channel,
+    Event,
+    Piece,
+    WireFormat,
+    as_json,
+    inserted,
+    objects,
+)
 
 _REASONING = "reasoning", "reasoning_content", "thinking"
 _GATEWAYS_THOUGHTS = "thinking_blocks", "reasoning_details"
 """Where a gateway keeps Claude's signed thinking."""
+_CITES = re.compile(r"(?i)citation|\bcit(?:e|ing)|cohere|command-?[ar]")
+"""Cohere's templates ask for citations of their own accord."""
 
 
 class Chat(WireFormat):
@@ -28,8 +40,12 @@ class Chat(WireFormat):
 
     def turns(self, body: Json) -> Iterator[Turn]:
         calls = Calls()
+        documents = _documents(body)
         for index, message in enumerate(listed(body.get("messages"))):
             turn = message_turn(message, ("messages", index))
+            if documents and not turn.instructs:
+                yield documents
+                documents = None
             if turn.role == "tool":
                 turn = calls.answered(turn, message.get("tool_call_id"), message)
             elif turn.role == "function":
@@ -112,6 +128,20 @@ class Completions(Chat):
 
     def chat_messages(self, body: Json) -> None:
         return None
+
+
+def _documents(body: Json) -> Turn | None:
+    """A chat template puts the `documents` field with the instructions. It may number them, and
+    then a citation would depend on their order.
+    """
+    if not body.get("documents"):
+        return None
+    text = as_json(body["documents"])
+    instructions = (each for each in objects(body["messages"]) if each.get("role") in INSTRUCTING)
+    options = {name: body[name] for name in body if name not in ("messages", "documents", "tools")}
+    if _CITES.search(as_json([options, *instructions])):
+        return Turn("system", (Opaque(text),))
+    return Turn("system", (text,), paths=(("documents",),), listed=True)
 
 
 def add_calls(message: Json, calls: Calls) -> list[Json]:

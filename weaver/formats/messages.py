@@ -1,13 +1,24 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from weaver.formats.content import unmarked
 from weaver.formats.transcript import Json, Path, Turn
 from weaver.formats.turns import CALL_ID, Calls, content_turn, listed, message_turn, parts_turn
 from weaver.formats.usage import Counts, figure, get
-from weaver.formats.wire import AddedCall, Event, Piece, WireFormat, as_json, inserted, objects
+from weaver.formats.wire import (
+    DOCUMENT_INDEX,
+    RESULT_INDEX,
+    AddedCall,
+    Event,
+    Piece,
+    WireFormat,
+    as_json,
+    inserted,
+    objects,
+)
 
 _THOUGHTS = "thinking", "redacted_thinking"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
@@ -22,7 +33,7 @@ class Messages(WireFormat):
         if system.before:
             yield system
         calls = Calls()
-        count = 0
+        count = documents = 0
         for index, message in enumerate(listed(body.get("messages"))):
             role = message.get("role")
             blocks = _blocks(message)
@@ -36,10 +47,13 @@ class Messages(WireFormat):
                     turn = _result(block, (*path, place, "content"), count)
                     yield calls.answered(turn, block.get("tool_use_id"), block)
                 count += _count(block)
-            if not results:
+            if not results and role == "user" and sum(_is_passage(b) for _, b in blocks) > 1:
+                yield from _around_documents(blocks, path, documents)
+            elif not results:
                 yield message_turn(message, ("messages", index))
             elif len(results) < len(blocks):
                 yield parts_turn("user", [pair for pair in blocks if pair[0] not in results], path)
+            documents += sum(_count(block, "document") for _, block in blocks)
 
     def with_call(self, body: Json, added: AddedCall) -> Json:
         use = {"type": "tool_use", "id": CALL_ID, "name": added.like.tool, "input": {}}
@@ -63,8 +77,9 @@ class Messages(WireFormat):
         found: list[tuple[Path, Any]] = [(("delta", "citation"), get(body, "delta.citation"))]
         for path, block in blocks:
             found += (((*path, "citations", n), each) for n, each in _numbered(block, "citations"))
-        indexes = {path: get(each, "search_result_index") for path, each in found}
-        return {(*path, "search_result_index"): n for path, n in indexes.items() if type(n) is int}
+        names = RESULT_INDEX, DOCUMENT_INDEX
+        indexes = {(*path, name): get(each, name) for path, each in found for name in names}
+        return {path: index for path, index in indexes.items() if type(index) is int}
 
     def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
         thinking = body.get("thinking") or {"type": "adaptive"}
@@ -126,10 +141,27 @@ def _blocks(message: Any) -> list[tuple[int, Any]]:
     return _numbered(message, "content")
 
 
-def _count(block: Any) -> int:
-    """Count the search results that a block is or holds."""
+def _count(block: Any, kind: str = "search_result") -> int:
+    """Count the blocks of that kind that a block is or holds."""
     blocks = objects(block.get("content")) if _is(block, "tool_result") else [block]
-    return sum(_is(each, "search_result") for each in blocks)
+    return sum(_is(each, kind) for each in blocks)
+
+
+def _is_passage(block: Any) -> bool:
+    return _is(block, "document") and get(block, "source.type") in ("text", "content")
+
+
+def _around_documents(blocks: list[tuple[int, Any]], path: Path, first: int) -> Iterator[Turn]:
+    """Make a turn of each row of `document` blocks that hold text, and of the blocks between."""
+    for are_passages, group in groupby(blocks, lambda pair: _is_passage(pair[1])):
+        row = list(group)
+        if are_passages:
+            text = as_json(unmarked([block for _, block in row]))
+            paths = tuple((*path, place) for place, _ in row)
+            yield Turn("user", (text,), paths=paths, listed=True, first_document=first)
+        else:
+            yield parts_turn("user", row, path)
+        first += sum(_count(block, "document") for _, block in row)
 
 
 def _result(block: Json, path: Path, first: int) -> Turn:

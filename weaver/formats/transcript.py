@@ -53,6 +53,7 @@ class Coding(Enum):
 
     PLAIN = "as it is"
     JSON = "as a JSON string"
+    PYTHON = "as a string in Python"
     BLOCKS = "as a JSON list of Anthropic's text blocks"
 
 
@@ -70,6 +71,10 @@ class Document(NamedTuple):
     title: str = ""
     follows: bool = False
     """Whether it goes on from the document before it, so that the two stay together."""
+    score: str = ""
+    """With its name, if it may leave the markup."""
+    unseen: bool = False
+    """Whether its place was learned, and no other conversation is known to have had it."""
     own_label: str = ""
     """Weaver's, which is written in place of the client's."""
     short: str | None = None
@@ -91,6 +96,7 @@ class Choice(NamedTuple):
     cuts: Cuts | None = None
     layout: Layout | None = None
     relabelled: bool | None = None
+    """Whether its documents lose what changes between requests: the client's ranks, and scores."""
     shortened: bool | None = None
 
 
@@ -119,6 +125,16 @@ class Run(NamedTuple):
     """If it joins the results of several searches: each document's rank in its own."""
     key: str = ""
     """The line that gives the client's numbers for weaver's labels."""
+    scores_apart: bool = False
+    """Whether their scores stand in a line after them."""
+    escaped: bool = False
+    """Whether it stands inside a JSON string."""
+    copies: int = 1
+    """How many times it goes through the same documents. With several, their order stays."""
+    echoes: tuple[tuple[int, int], ...] = ()
+    """Where `closing` has their labels again."""
+    guessed: bool = False
+    """Whether only white space joins them, so that each may be a paragraph of a document."""
 
     @property
     def labelled(self) -> bool:
@@ -172,6 +188,10 @@ class Turn(NamedTuple):
     """Whether it is a result that goes to the model's running code, and not to the model."""
     first_result: int | None = None
     """If its text is a JSON array of `search_result` blocks: the first's index in the request."""
+    listed: bool = False
+    """Whether its text is the JSON of documents that the API takes as such."""
+    first_document: int | None = None
+    """If those are `document` blocks, one at each path: the first's index in the request."""
     retrieves: bool = False
     """Whether it is the result of a tool that is known to retrieve."""
     unclear: bool = False

@@ -10,7 +10,7 @@ from weaver.formats.streams import EventStream
 from weaver.formats.transcript import INSTRUCTING, Call, Json, Path, Turn
 from weaver.formats.usage import Counts
 
-_PREFIX = "model", "tools", "functions", "documents", "chat_template", "chat_template_kwargs"
+_PREFIX = "model", "tools", "functions", "chat_template", "chat_template_kwargs"
 _UNMAPPED = (
     *("response_format", "output_config", "output_format", "structured_outputs", "format"),
     *("json_schema", "grammar", "regex", "ebnf", "logprobs", "top_logprobs", "audio"),
@@ -21,6 +21,10 @@ _FEW_TOKENS = 16
 """A label takes up to six."""
 _CLIENT_TOOLS = None, "function", "custom", "namespace"
 _LARGEST_LABEL = 999_999
+
+RESULT_INDEX, DOCUMENT_INDEX = "search_result_index", "document_index"
+Indexes = Mapping[str, Mapping[int, int]]
+"""For each of those fields of a citation: the client's value for the model's, where they differ."""
 
 Channel = tuple[Hashable, ...]
 """Names one text of a reply, such as an answer, its reasoning or a call's arguments."""
@@ -95,7 +99,7 @@ class WireFormat(ABC):
         return 0
 
     def citations(self, body: Json) -> dict[Path, int]:
-        """Find each `search_result_index` in a request's history, a reply or an event."""
+        """Find each index that a citation has, in a request's history, a reply or an event."""
         return {}
 
     def is_held(self, body: Json) -> bool:

@@ -21,8 +21,10 @@ class _Routing(Weaver):
 def create_app(
     upstream: str | Sequence[str] | None = None,
     *,
+    auto: bool | None = None,
     preset: str | Sequence[str] | None = None,
     tag: str | Sequence[str] | None = None,
+    split: str | Sequence[str] | None = None,
     tool: str | Sequence[str] | None = None,
     layout: str | None = None,
     tenant_header: str | None = None,
@@ -46,9 +48,10 @@ def create_app(
     if settings.get("engine"):
         raise SettingsError("engine: the proxy takes that from its upstream")
     named = {name: given[name] or None for name in ProxySettings.model_fields if name in given}
-    named |= {"references": references, "relabel": relabel, "strict_tenants": strict_tenants}
+    named |= {"auto": auto, "references": references}
+    named |= {"relabel": relabel, "strict_tenants": strict_tenants}
     own = load(ProxySettings, settings.get("config"), settings | named)
-    Finders(own.preset, own.tag, own.tool)  # a mistake shows before the upstream is asked
+    Finders(own)  # a mistake shows before the upstream is asked
     behind = Upstream(own.upstream, *own.route_header[:1])
     if own.bridge:
         logger.warning("The proxy never bridges, since it cannot know who may read what.")

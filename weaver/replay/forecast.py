@@ -65,9 +65,9 @@ def recorded(recording: Recording, settings: Settings, advance: Advance) -> Fore
         if (recording.repeats or "references" not in options)
         and (recording.preceded or "layout" not in options)
     }
-    own = {"layout": served.layout, "references": served.references}
+    own = {"layout": "chunks_first" if served.moves else "as_sent", "references": served.shortens}
     as_set = next(name for name in reversed(steps) if _EXACT[name].items() <= own.items())
-    chosen = _simplest(steps, first=as_set)
+    chosen = as_set if served.auto else _simplest(steps, first=as_set)
     exact, has_text = steps[chosen].options, recording.has_text
     for name, (options, asked) in _lossy(settings, recording.sizes, has_text).items():
         steps[name] = step(exact | options)

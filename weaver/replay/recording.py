@@ -46,6 +46,7 @@ class Recording:
         self.repeats = False  # whether any request has a document twice
         self.preceded = False  # whether any has a user's words before its first documents
         self.has_text = True
+        self.needs_relabel = False  # whether the forecast takes that option to be on
         self._by_id: dict[str, Transcript] = {}
         self._room = SAMPLE_CHARACTERS
         self._turns: dict[TurnRow, Turn] = {}
@@ -65,10 +66,14 @@ class Recording:
         self._room -= size
         self._learn_lengths(row)
         came = self._by_id[row.id] = row.read(tuple(map(self._turn, row.turns)))
-        labels_stay = row.left if row.left in LABELS_STAY else ""
-        self.sample.append(Sent(came, row.caller, row.salted, labels_stay, row.left in PASSES))
-        if row.left in OBSTACLES:
-            self.left[row.left] += 1
+        left = row.left
+        if left == "setting" and "relabel" not in self.served.model_fields_set:
+            self.needs_relabel = True
+            left = ""
+        labels_stay = left if left in LABELS_STAY else ""
+        self.sample.append(Sent(came, row.caller, row.salted, labels_stay, left in PASSES))
+        if left in OBSTACLES:
+            self.left[left] += 1
         self._count(came)
 
     def _validated(self, place: str, fields: Fields) -> Outline:

@@ -1,12 +1,12 @@
 """A report as tables of text, for the terminal and the page alike."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from weaver.replay.report import Report
 from weaver.replay.shapes import SHAPES
+from weaver.settings import as_flags
 
 
 class Table(NamedTuple):
@@ -14,12 +14,6 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     chosen: str = ""  # the row that the verdict is about
-
-
-def as_flags(options: Mapping[str, Any]) -> list[str]:
-    """Return settings as the options of a command."""
-    pairs = ((k, each) for k, v in options.items() for each in (v if type(v) is tuple else [v]))
-    return [f"--{k}" if v is True else f"--{k} {shlex.quote(str(v))}" for k, v in pairs]
 
 
 def summary(report: Report) -> str:

@@ -10,9 +10,8 @@ from weaver.replay.bill import warnings
 from weaver.replay.recording import OBSTACLES, Recording
 from weaver.replay.report import Bill, Forecast, Report
 from weaver.replay.shapes import SHAPES
-from weaver.replay.tables import as_flags
 from weaver.rewrite.outline import ENGINE
-from weaver.settings import Settings
+from weaver.settings import Settings, as_arguments, as_flags
 
 WORTHWHILE, SLIGHT = 0.10, 0.03
 """Shares of the computed tokens."""
@@ -288,7 +287,8 @@ def _share(saving: float) -> str:
     return f"{round(saving, 2) + 0.0:.0%}"
 
 
-_FINDERS, _PLANNING = {"preset", "tag", "tool"}, {"policy", "pin", "whole", "keep", "excerpt"}
+_FINDERS = {"auto", "preset", "tag", "split", "tool", "relabel"}
+_PLANNING = {"policy", "pin", "whole", "keep", "excerpt"}
 
 
 def next_step(report: Report, own: Settings, recording: Recording | None) -> tuple[str, list[str]]:
@@ -317,18 +317,27 @@ def next_step(report: Report, own: Settings, recording: Recording | None) -> tup
         )
         if options.keys() & {"keep", "excerpt"}:
             check += " Run it for the text that is left out."
+    if recording.needs_relabel:
+        options["relabel"] = True
+    if recording.served.auto:
+        options = _beside_auto(options)
     sentence = f"{check} Then turn shadow mode off, and use this with your other settings:"
     if not recording.proxy:
-        call = f"middleware = Middleware({_keywords(options | engine)})"
+        call = f"middleware = Middleware({as_arguments(options | engine)})"
         return sentence, ["from weaver.adapters.client import Middleware", "", call]
     variables = [f"WEAVER_{name.upper()}={shlex.quote(str(engine[name]))}" for name in engine]
     command = *variables, 'weaver serve --upstream "$ENGINE_URL"', *as_flags(options)
     return sentence, [" ".join(command)]
 
 
+def _beside_auto(options: dict[str, Any]) -> dict[str, Any]:
+    """`auto` takes those steps wherever they pay, so they need no option."""
+    return {name: options[name] for name in options if name not in ("layout", "references")}
+
+
 def _library(options: dict[str, Any], own: Settings) -> list[str]:
     lines = ["from weaver import Weaver"]
-    made = ["", f"weaver = Weaver({_keywords(options)})  # once"]
+    made = ["", f"weaver = Weaver({as_arguments(options)})  # once"]
     allow = ", allow=may_read" * ("bridge" in options)
     if own.rules and own.rules.markers:  # which only the prompt builder writes
         lines.append("from weaver.prompt import PromptBuilder")
@@ -336,8 +345,3 @@ def _library(options: dict[str, Any], own: Settings) -> list[str]:
         return [*lines, *made, built, "weaver.record(prompt.plan)  # as you send the prompt"]
     query = ", query=question" * ("excerpt" in options)
     return [*lines, *made, f"chunks = weaver.reorder(chunks{query}{allow})  # for each request"]
-
-
-def _keywords(options: dict[str, Any]) -> str:
-    plain = {k: v[0] if isinstance(v, tuple) and len(v) == 1 else v for k, v in options.items()}
-    return ", ".join(f"{name}={value!r}" for name, value in plain.items())

@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
-from weaver.formats.transcript import Coding, Transcript
+from weaver.formats.transcript import Coding, Transcript, Turn, words_of
 from weaver.rewrite.finders import is_overlooked
+from weaver.rewrite.finders.lists import is_json
 from weaver.rewrite.references import has_repeats
 from weaver.rewrite.templates import is_preceded
-from weaver.settings import ProxySettings
+from weaver.settings import ProxySettings, as_arguments, as_flags
 from weaver.support.faults import logger
 from weaver.support.threads import ForkSafeLock
 
@@ -18,7 +21,7 @@ _OPTIONS = {
     TOOL: "a tool's result looks like a list of documents, and that tool was not named",
 }
 REASONS = {
-    "no_chunks": "none had chunks that it knows. Say where they are with --tag or --tool",
+    "no_chunks": "none had chunks that it knows. Use --auto, or else --tag, --split or --tool",
     "ambiguous": "their chunks' boundaries can be read in several ways. Try --tag OUTER/NAME",
     "labels": "their chunks' ranks do not count up. For ids, leave @ATTRIBUTE out of --tag",
     "field": "their `weaver` field does not match the prompt",
@@ -34,12 +37,21 @@ LABELS_STAY = {
     "tools": "a tool could refuse one of weaver's labels, or the server runs it",
     "miscited": "their model has lately miscopied weaver's labels",
     "cached": "a semantic cache may answer them with the reply to other documents",
-    "setting": "relabel is off",
+    "setting": "to reorder them takes --relabel, under which a small model cites less well",
 }
 """Why labelled documents keep the client's labels and order."""
 _UNCUT = (
     "weaver sends `search_result` blocks whole, and all of them: a citation holds their indexes."
 )
+_UNREAD = {
+    True: ("JSON with no list of passages", "Have it return a list of objects or strings"),
+    False: (
+        "text with no tags or list",
+        "Say where each document starts with --split, or use --auto",
+    ),
+}
+_SEVERAL_PASSAGES = 400
+"""Characters."""
 _OFTEN = 20
 """A reason is logged when it has come so many times."""
 
@@ -49,16 +61,24 @@ class Advice:
         self.options = Counter[str](dict.fromkeys(_OPTIONS, 0))
         """How many requests each option would have helped."""
         self._settings = settings
+        self._unread = set[str]()
         self._reasons = Counter[str]()
         self._found = False
         self._warned = False
         self._guard = ForkSafeLock()
 
+    def spell(self, options: Mapping[str, Any]) -> str:
+        """Write settings as the proxy's flags, or as arguments where weaver runs in process."""
+        return " ".join(as_flags(options)) if self._settings.upstream else as_arguments(options)
+
     def consider(self, came: Transcript) -> None:
         """Look for an option that would help a request."""
         last = came.turns[-1] if came.turns else None
-        if last and last.call and is_overlooked(last):
-            self._would_help(TOOL, last.call.tool)
+        if last and last.call and not self._settings.auto:
+            if is_overlooked(last):
+                self._would_help(TOOL, last.call.tool)
+            elif last.retrieves and not (last.run or last.unclear or last.for_code):
+                self._cannot_read(last)
         runs = dict(came.runs())
         if not runs:
             return
@@ -66,11 +86,11 @@ class Advice:
         index, run = next(came.runs())
         turn = came.turns[index]
         if len(runs) == 1 and not run.shared and is_preceded(came.turns, index, run):
-            if self._settings.layout != "chunks_first":
+            if not self._settings.moves:
                 self._would_help(LAYOUT)
             if turn.call and not turn.retrieves:
                 self._would_help(TOOL, turn.call.tool)
-        if not self._settings.references and has_repeats(runs.values()):
+        if not self._settings.shortens and has_repeats(runs.values()):
             self._would_help(REFERENCES)
         cuts = self._settings.excerpt < 1 or self._settings.keep is not None
         if cuts and run.coding is Coding.BLOCKS and not self._warned:
@@ -81,18 +101,42 @@ class Advice:
         with self._guard.lock:
             self._reasons[reason] += 1
             times = self._reasons[reason]
-        if times != _OFTEN or (reason == "no_chunks" and self._found):
+        is_explained = self._found or self._unread or self._settings.auto
+        if times != _OFTEN or (reason == "no_chunks" and is_explained):
             return
         if reason in REASONS:
-            logger.warning("weaver has left %d requests alone: %s.", _OFTEN, REASONS[reason])
+            why = self._worded(REASONS[reason])
+            logger.warning("weaver has left %d requests alone: %s.", _OFTEN, why)
         elif reason in LABELS_STAY:
             told = "weaver has left the labelled documents of %d requests in their order: %s."
-            logger.warning(told, _OFTEN, LABELS_STAY[reason])
+            logger.warning(told, _OFTEN, self._worded(LABELS_STAY[reason]))
 
     def _would_help(self, option: str, name: str = "") -> None:
         with self._guard.lock:
             self.options[option] += 1
             times = self.options[option]
         if times == 1:
-            value = f" {name}" if re.fullmatch(r"[\w.-]{1,64}", name) else ""
-            logger.warning("weaver could save more: %s. Use %s%s.", _OPTIONS[option], option, value)
+            value = {LAYOUT: "chunks_first", REFERENCES: True}.get(option, _fit_to_log(name) or ...)
+            spelled = self.spell({option.split()[0].removeprefix("--"): value})
+            logger.warning("weaver could save more: %s. Use %s.", _OPTIONS[option], spelled)
+
+    def _cannot_read(self, result: Turn) -> None:
+        """Name the form of a named tool's result, once, if that is long enough for documents."""
+        assert result.call is not None
+        text = "".join(words_of(result.before))
+        form, remedy = _UNREAD[is_json(text)]
+        if len(text) >= _SEVERAL_PASSAGES and form not in self._unread:
+            self._unread.add(form)
+            tool = _fit_to_log(result.call.tool) or "that was named"
+            told = "weaver cannot read the result of the tool %s: it is %s. %s."
+            logger.warning(told, tool, form, self._worded(remedy))
+
+    def _worded(self, sentence: str) -> str:
+        """Take a sentence that names flags."""
+        if self._settings.upstream:
+            return sentence
+        return re.sub(r"--(\w+)", r"the argument `\1`", sentence)
+
+
+def _fit_to_log(name: str) -> str:
+    return name if re.fullmatch(r"[\w.-]{1,64}", name) else ""

@@ -66,9 +66,10 @@ def with_fields(raw: bytes, fields: Json) -> bytes:
     start = raw.rstrip()
     if not (fields and start.endswith(b"}") and raw.lstrip().startswith(b"{")):
         return raw
+    end = raw[len(start) :]
     start = start[:-1]
     comma = b"" if start.rstrip().endswith(b"{") else b","
-    return start + comma + compact(fields)[1:]
+    return start + comma + compact(fields)[1:] + end
 
 
 def _values(raw: bytes) -> int:

@@ -34,7 +34,9 @@ def ask(prompt: Transcript, memory: Memory, settings: Settings) -> Transcript:
 def _may_cut(turn: Turn, run: Run, question: str, memory: Memory) -> bool:
     if turn.role == "tool" and not turn.retrieves:  # it may be a file, which has no ranking
         return False
-    if run.coding is Coding.BLOCKS:  # a citation holds the indexes of their parts
+    if run.coding is Coding.BLOCKS or turn.first_document is not None:  # citations hold offsets
+        return False
+    if run.guessed:  # a paragraph has no rank
         return False
     if run.labelled and {each.label for each in run.documents} & _numbers(question):
         return False  # the user may be asking for one of them
@@ -65,6 +67,11 @@ def cut_in_place(run: Run, excerpts: Excerpts | None, settings: Settings) -> Cut
     """Cut a new run that the planner does not order. None of it is cached, since it follows words
     that are new.
     """
+    if run.copies > 1:
+        size = len(run.documents) // run.copies
+        once = run._replace(documents=run.documents[:size], copies=1)
+        own = cut_in_place(once, excerpts, settings)
+        return {rank: own[rank % size] for rank in range(len(run.documents)) if rank % size in own}
     groups = run.groups()
     keep = settings.keep or len(run.documents)
     wanted = [rank for group in groups if group[0] < keep for rank in group]

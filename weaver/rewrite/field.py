@@ -63,4 +63,5 @@ def _texts(came: Transcript) -> Iterator[tuple[int, str]]:
 
 
 def _may_have_chunks(turn: Turn) -> bool:
-    return turn.role != "assistant" and turn.first_result is None and not turn.for_code
+    is_text = turn.first_result is None and not turn.listed
+    return is_text and turn.role != "assistant" and not turn.for_code

@@ -12,8 +12,9 @@ from itertools import accumulate, count
 from typing import NamedTuple
 
 from weaver.formats.transcript import Document, Opaque, Run, Transcript, Turn, words_of
+from weaver.rewrite.finders.fields import unscored
 from weaver.rewrite.memory import number
-from weaver.rewrite.text import shown
+from weaver.rewrite.text import ending, shown
 
 LOOKBEHIND = 6
 """The characters before a label that show whether it starts a run of digits."""
@@ -59,7 +60,7 @@ def key_line(labels: Mapping[str, str]) -> str:
 
 def relabel(prompt: Transcript) -> Transcript:
     """Give weaver's labels, and their key, to the runs for which that was chosen."""
-    chosen = {index: run for index, run in prompt.runs() if run.choice.relabelled}
+    chosen = {n: run for n, run in prompt.runs() if run.choice.relabelled and run.labelled}
     if not chosen:
         return prompt
     taken = numbers_in([prompt.tools, *(text for turn in prompt.turns for text in _texts(turn))])
@@ -78,6 +79,22 @@ def relabel(prompt: Transcript) -> Transcript:
         key = f"\n{key}" if ends_line else f"\n{key}\n"
         runs[index] = run._replace(documents=tuple(documents), key=key)
     return prompt.with_runs(runs)
+
+
+def part_scores(prompt: Transcript) -> Transcript:
+    """A score would spoil the prefix as a rank does, so it goes behind the documents. In a tool's
+    result it stays, since the copy that moves has none.
+    """
+    runs = {}
+    for index, run in prompt.runs():
+        if run.choice.relabelled and has_scores(prompt.turns[index], run):
+            plain = (each._replace(markup=unscored(each.markup)) for each in run.documents)
+            runs[index] = run._replace(documents=tuple(plain), scores_apart=True)
+    return prompt.with_runs(runs)
+
+
+def has_scores(turn: Turn, run: Run) -> bool:
+    return turn.role != "tool" and all(each.score for each in run.documents)
 
 
 def _texts(turn: Turn) -> Iterator[str]:
@@ -211,7 +228,7 @@ def _kept(prompt: Transcript) -> Iterator[str]:
     """Empty sources, which follow a run's documents, have such labels too."""
     for run in (turn.run for turn in prompt.turns if turn.run):
         yield from (each.label for each in run.documents if not each.own_label)
-        yield from re.findall(r"\d+", run.closing)
+        yield from re.findall(r"\d+", ending(run)[0])
 
 
 def _unescaped(text: str) -> tuple[str, Sequence[int]]:

@@ -1,5 +1,6 @@
 """The steps of `chunks_first`. Documents that move keep their role, and so gain no authority."""
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -10,6 +11,7 @@ from weaver.formats.transcript import (
     Coding,
     Document,
     Layout,
+    Mark,
     Opaque,
     Part,
     Run,
@@ -116,6 +118,8 @@ def _can_move_text(turn: Turn, first: Turn) -> bool:
     """Text moves only within one part of a message, and to the start of another's text."""
     assert turn.run is not None
     in_one_part = _is_plain(turn.before) and not turn.run.spans_parts
+    if turn.listed or first.listed:
+        return False
     return in_one_part and (first is turn or (bool(first.before) and _is_plain(first.before[:1])))
 
 
@@ -163,11 +167,12 @@ def _results_offer(prompt: Transcript, index: int, first: int) -> Offer | None:
     round_ = takewhile(lambda pair: pair[1].role == "tool", enumerate(turns[index:], index))
     sources = {n: turn.run for n, turn in round_ if turn.run and _is_like(turn, turns[index])}
     front, pointers = _front(list(sources.values()))
-    if not front.documents:
+    if index not in sources or not front.documents:
         return None
     added = [*pointers, *(joined(each.markup) for each in front.documents), TOLD]
     cost = sum(map(tokens, added)) + _LABEL_TOKENS * len(pointers) * front.labelled
     cost += _length(turn for turn in turns[first : index - 1] if not turn.run)  # cached till now
+    cost -= sum(tokens(each.text) for each in front.documents) * (sources[index].copies - 1)
     chunks = [_chunk(joined([*each.markup, each.text]), each) for each in front.documents]
     return Offer(tuple(sources), Layout.FIRST, _prefix(prompt, first), chunks, cost)
 
@@ -196,15 +201,34 @@ def _front(sources: list[Run]) -> tuple[Run, list[str]]:
         members = [run.documents[rank] for rank in group]
         own = [named.to(each.text, coding, brief=True) for each in members]
         is_new = [each.text not in documents for each in members]
-        if not all(own) or any(is_new) != all(is_new):
+        is_named = any(own) if run.guessed else all(own)  # a heading has no need of a pointer
+        if not is_named or any(is_new) != all(is_new):
             continue
         pointers += filter(None, own)
-        documents |= {each.text: each._replace(markup=each.bare) for each in members if all(is_new)}
+        documents |= {each.text: _bare(each, run) for each in members if all(is_new)}
         ranks += [group[0]] * (len(documents) - len(ranks))
-    opening, gap, closing = ("", "\n", "") if coding is Coding.PLAIN else "[,]"
+    opening, gap, closing = ("", _separator(sources[0]), "") if coding is Coding.PLAIN else "[,]"
     gaps = ((gap,),) * max(len(documents) - 1, 0)
     front = Run(tuple(documents.values()), gaps, opening, closing, coding, ranks=tuple(ranks))
     return front, pointers
+
+
+def _bare(document: Document, run: Run) -> Document:
+    written = _unescaped(document.written) if run.escaped else document.written
+    return document._replace(written=written, markup=document.bare)
+
+
+def _separator(run: Run) -> str:
+    """Documents with no markup after their text need what the client puts between them."""
+    gap = joined(run.gaps[0]) if run.gaps else ""
+    gap = _unescaped(gap) if run.escaped else gap
+    if run.documents[0].bare[-1] is not Mark.TEXT:
+        return "\n"
+    return gap if "\n" in gap else "\n\n"
+
+
+def _unescaped(text: str) -> str:
+    return str(json.loads(f'"{text}"'))
 
 
 def _with_added_call(prompt: Transcript, sources: dict[int, Run], memory: Memory) -> Transcript:

@@ -6,6 +6,7 @@ crash cuts short does not end as a whole one does.
 
 import re
 import uuid
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -29,6 +30,7 @@ from weaver.formats.transcript import (
 )
 from weaver.planner.decision import Decision
 from weaver.rewrite.cutting import of_arguments
+from weaver.rewrite.finders.fields import unscored
 from weaver.rewrite.finders.finder import has_words
 from weaver.rewrite.memory import digest, number
 from weaver.rewrite.planning import planned_turn
@@ -43,7 +45,7 @@ ENGINE = (
 )
 """The settings that are recorded if they were given, or if the engine told them."""
 OPTIONS = (
-    *("preset", "tag", "tool", "layout", "references", "relabel"),
+    *("preset", "tag", "split", "tool", "auto", "layout", "references", "relabel"),
     *("policy", "pin", "keep", "excerpt", "whole"),
 )
 """And those that are recorded if they were given."""
@@ -66,6 +68,7 @@ class Outliner:
         self._with_text = given.trace_text
         self._served = {
             **own.model_dump(include={*OPTIONS}, exclude_defaults=True),
+            **own.model_dump(include={"layout", "references", "relabel"}, exclude_unset=True),
             **given.model_dump(include={*OPTIONS}, exclude_defaults=True),
             **given.model_dump(include={*ENGINE}, exclude_unset=True),
             "proxy": bool(own.upstream),
@@ -132,6 +135,9 @@ class Outliner:
             "query": query,
             "json": run and run.coding is not Coding.PLAIN,
             "pinned": run and run.pinned,
+            "copies": run and run.copies > 1 and run.copies,
+            "guessed": run and run.guessed,
+            "listed": turn.listed,
             "retrieves": turn.retrieves,
             "parts": in_parts,
             "signed": turn.signed,
@@ -143,12 +149,15 @@ class Outliner:
     def _document(self, document: Document, coding: Coding) -> Json:
         is_shown = self._with_text and coding is not Coding.BLOCKS  # which are never cut
         row: Json = {"body": document.text if is_shown else self._hashed(document.text)}
-        row["around"] = self._hashed(joined(document.markup))
+        around = unscored(document.markup) if document.score else document.markup
+        row["around"] = self._hashed(joined(around))
         row["bare"] = self._hashed(joined(document.bare))
+        if document.score:
+            row["score"] = zlib.crc32(document.score.encode(errors="ignore")) % 1000
         if document.title:
             row["title"] = self._hashed(document.title)
-        if document.follows:
-            row["follows"] = True
+        facts = {"follows": document.follows, "unseen": document.unseen}
+        row |= {name: True for name, value in facts.items() if value}
         return row | {"label": int(document.label) if document.label else None}
 
     def _prose(self, turn: Turn, text: str) -> list[_Text]:
@@ -192,6 +201,9 @@ class DocumentRow(BaseModel, frozen=True):
     title: _Hash | None = None
     label: _Length | None = None
     follows: bool = False
+    unseen: bool = False
+    score: _Length | None = None
+    """Differs where the scores do."""
 
     def read(self, coding: Coding) -> Document:
         text = _read(self.body)
@@ -200,7 +212,10 @@ class DocumentRow(BaseModel, frozen=True):
         unknown = joined(['{"content":"","source":"', title, '"}'])
         bare = _read(self.bare or (self.around if coding is Coding.PLAIN else unknown))
         markup = self._markup(_read(self.around), coding)
-        return Document(text, text, markup, self._markup(bare, coding), label, title, self.follows)
+        score = "" if self.score is None else f"score: 0.{self.score}"
+        markup = (f"{score}\n", *markup) if score else markup
+        facts = label, title, self.follows, score, self.unseen
+        return Document(text, text, markup, self._markup(bare, coding), *facts)
 
     def _markup(self, around: str, coding: Coding) -> Markup:
         """A tag's attributes stand before the text, and most of an item's other fields after it."""
@@ -219,6 +234,9 @@ class TurnRow(BaseModel, frozen=True):
     query: str | None = None
     as_json: Annotated[bool, Field(alias="json")] = False
     pinned: bool = False
+    copies: Literal[1, 2] = 1
+    guessed: bool = False
+    listed: bool = False
     retrieves: bool = False
     parts: bool = False
     signed: bool = False
@@ -237,7 +255,8 @@ class TurnRow(BaseModel, frozen=True):
         documents = tuple(each.read(coding) for each in self.documents)
         gaps = (("," if self.as_json else "\n",),) * (len(documents) - 1)
         run = Run(documents, gaps, coding=coding, pinned=self.pinned)
-        return turn._replace(before=before, run=run, after=after)
+        run = run._replace(copies=self.copies, guessed=self.guessed)
+        return turn._replace(before=before, run=run, after=after, listed=self.listed)
 
     def texts(self) -> Iterator[_Text]:
         inner = (text for each in self.documents for text in (each.body, each.around, each.title))

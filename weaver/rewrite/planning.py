@@ -18,7 +18,7 @@ from weaver.planner.plan import Plan, decision_of
 from weaver.rewrite.cutting import cuttable_texts
 from weaver.rewrite.memory import number
 from weaver.rewrite.references import has_moved
-from weaver.rewrite.text import document_strings, joined, shown, tokens, turn_parts
+from weaver.rewrite.text import document_strings, ending, joined, shown, tokens, turn_parts
 from weaver.support.threads import Worker
 
 CLOSING = 2
@@ -104,8 +104,7 @@ class Planning:
             }
             query, trim = None, Trim(given=cuts, ranks=[0] * len(units))
             texts = [run.documents[rank].text for rank in places]
-        ties = [Tie.FOLLOWS if run.documents[rank].follows else Tie.FREE for rank in places]
-        trim = trim._replace(ties=ties) if Tie.FOLLOWS in ties else trim
+        trim = trim._replace(ties=_ties(run, units))
         plan = self._items.plan(
             chunks, frame, order=order, avoid=avoid, query=query, cut=texts, trim=trim, phase=phase
         )
@@ -210,6 +209,15 @@ class Planning:
         self._items.planner.amend(decision, counted, prompt)
 
 
+def _ties(run: Run, units: list[list[int]]) -> list[Tie]:
+    ties = {}
+    for first, *others in run.groups():
+        is_unseen = any(run.documents[rank].unseen for rank in (first, *others))
+        ties[first] = Tie.STAYS if is_unseen else Tie.FREE
+    each = [ties.get(unit[0], Tie.FOLLOWS) for unit in units]
+    return [] if set(each) == {Tie.FREE} else each
+
+
 def _segment(role: str, parts: Sequence[Part], extra: int) -> Segment:
     """What a template makes of a call or an image is not known, so only the words are counted."""
     others = [part.text for part in parts if isinstance(part, Opaque)]
@@ -224,7 +232,7 @@ def _start(turn: Turn, run: Run, opening: int) -> Segment:
 
 
 def _end(turn: Turn, run: Run) -> tuple[Part, ...]:
-    return run.closing, run.key, *turn.after
+    return *ending(run), *turn.after
 
 
 def _chunk(run: Run, group: list[int], whole: bool) -> str:
@@ -236,5 +244,5 @@ def _chunk(run: Run, group: list[int], whole: bool) -> str:
         document = run.documents[rank]
         if whole and rank in (run.choice.cuts or ()):
             document = document._replace(short=None)
-        strings += *document_strings(document, run.coding), gap
+        strings += *document_strings(document, run), gap
     return joined(strings)

@@ -55,19 +55,29 @@ def shorten(prompt: Transcript) -> Transcript:
         cuts = run.choice.cuts or {}
         if points:
             pointers.add((each.text for each in run.documents), run.coding)
-        may_point = points and (run.choice.shortened or has_moved(turn))
+        may_point = points and (run.choice.shortened or has_moved(turn)) and not turn.listed
+        repeats = _repeats(run, whole) if may_point else set()
         brief = has_moved(turn) or run.coding is not Coding.PLAIN
         documents = []
         for rank, document in enumerate(run.documents):
             short = None
-            if may_point and _key(document.text, run.coding) in whole and cuts.get(rank) != ():
+            if rank in repeats and cuts.get(rank) != ():
                 short = pointers.to(document.text, run.coding, brief)
             if short is None and rank in cuts:
                 short = render(document.text, () if turn.added else cuts[rank])
             documents.append(_with_short(document, short))
-        whole.update(_key(each.text, run.coding) for each in documents if each.short is None)
+        if not turn.listed:  # which a chat template may leave out
+            whole.update(_key(each.text, run.coding) for each in documents if each.short is None)
         changed[index] = run._replace(documents=tuple(documents))
     return prompt.with_runs(changed)
+
+
+def _repeats(run: Run, whole: set[_Key]) -> set[int]:
+    """Paragraphs that may be one document are shortened only together."""
+    ranks = {n for n, each in enumerate(run.documents) if _key(each.text, run.coding) in whole}
+    if not run.guessed:
+        return ranks
+    return {rank for group in run.groups() if ranks.issuperset(group) for rank in group}
 
 
 def has_repeats(runs: Iterable[Run]) -> bool:

@@ -9,7 +9,14 @@ from weaver.formats import templating
 from weaver.formats.content import MARKER_KEYS
 from weaver.formats.transcript import Coding, Json, Mark, Path, Transcript, Turn
 from weaver.formats.turns import ShapeError
-from weaver.formats.wire import AddedCall, WireFormat, with_values
+from weaver.formats.wire import (
+    DOCUMENT_INDEX,
+    RESULT_INDEX,
+    AddedCall,
+    Indexes,
+    WireFormat,
+    with_values,
+)
 from weaver.rewrite.memory import digest, number
 from weaver.rewrite.text import shown, turn_parts
 
@@ -36,21 +43,37 @@ def parse(wire: WireFormat, body: Json, scope: Hashable) -> Transcript | str:
     return Transcript(start, tools, turns, digest(scope, wire.name, setting))
 
 
-def render(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[Json, list[int]]:
-    """Return the body itself if nothing has changed. Also return the client's
-    `search_result_index` for each of the model's, unless they are the same.
-    """
+def render(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[Json, Indexes]:
+    """Return the body itself if nothing has changed, and how the reply's citations map."""
     changes: dict[Path, Any] = {}
     for turn in prompt.turns:
-        for path, text in zip(turn.paths, _texts(turn), strict=False):
-            old = _at(body, path)
-            new = text if turn.first_result is None else _blocks(text, old)
+        olds = [_at(body, path) for path in turn.paths]
+        for path, old, new in zip(turn.paths, olds, _values(turn, olds), strict=False):
             if new != old:
                 changes[path] = new
-    indexes, cited = _indexes(wire, body, prompt)
+    results, cited = _result_indexes(wire, body, prompt)
+    documents = _document_indexes(prompt)
+    ours = {theirs: own for own, theirs in documents.items()}
+    for path, index in wire.citations(body).items() if ours else ():
+        if path[-1] == DOCUMENT_INDEX and index in ours:
+            cited[path] = ours[index]
     body = with_values(body, changes | cited) if changes or cited else body
     added = [turn for turn in prompt.turns if turn.added]
+    indexes = {RESULT_INDEX: dict(enumerate(results)), DOCUMENT_INDEX: documents}
+    indexes = {name: each for name, each in indexes.items() if each}
     return wire.with_call(body, _added_call(*added)) if added else body, indexes
+
+
+def _values(turn: Turn, olds: list[Any]) -> list[Any]:
+    """Return what goes at each of a turn's paths."""
+    if (turn.listed or turn.first_result is not None) and turn.run is None:
+        return olds
+    texts = _texts(turn)
+    if turn.first_result is not None:
+        return [_blocks(texts[0], olds[0])]
+    if turn.first_document is not None:
+        return _blocks(texts[0], olds)
+    return [json.loads(texts[0])] if turn.listed else texts
 
 
 def _texts(turn: Turn) -> list[str]:
@@ -84,7 +107,19 @@ def _added_call(ask: Turn, _call: Turn, result: Turn, told: Turn) -> AddedCall:
     return AddedCall(_texts(ask)[0], result.call, value, _texts(told)[0])
 
 
-def _indexes(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[list[int], dict[Path, int]]:
+def _document_indexes(prompt: Transcript) -> dict[int, int]:
+    """Return the client's index for each `document` block that has another for the model."""
+    indexes: dict[int, int] = {}
+    for index, run in prompt.runs():
+        first = prompt.turns[index].first_document
+        if first is not None:
+            indexes |= {first + n: first + rank for n, rank in enumerate(shown(run)) if n != rank}
+    return indexes
+
+
+def _result_indexes(
+    wire: WireFormat, body: Json, prompt: Transcript
+) -> tuple[list[int], dict[Path, int]]:
     """Anthropic cites a search result by its index among all those of the request. Return the
     client's for each of the model's, and the model's for each citation in the history.
     """
@@ -115,6 +150,8 @@ def _indexes(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[list[int
     ours = {index: place for place, index in reversed(list(enumerate(theirs)))}
     cited = {}
     for path, index in wire.citations(body).items():
+        if path[-1] != RESULT_INDEX:
+            continue
         copy = in_front.get(shortened[index], shortened[index]) if index in shortened else index
         if ours.get(copy, index) != index:
             cited[path] = ours[copy]

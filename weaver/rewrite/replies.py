@@ -10,7 +10,16 @@ from typing import NamedTuple
 from weaver.formats import read_usage
 from weaver.formats.transcript import Json
 from weaver.formats.usage import Counts
-from weaver.formats.wire import Channel, Event, Piece, WireFormat, as_json, compact, with_values
+from weaver.formats.wire import (
+    Channel,
+    Event,
+    Indexes,
+    Piece,
+    WireFormat,
+    as_json,
+    compact,
+    with_values,
+)
 from weaver.rewrite.labels import LOOKBEHIND, Edit, Labels, edited, shifted
 
 _ERROR = Event(closes=[()], failed=True)
@@ -80,13 +89,10 @@ class _Text:
 
 
 class Reply:
-    """Maps one reply, whole or streamed. One with none of weaver's labels keeps its bytes.
-
-    `indexes` has the client's `search_result_index` for each of the model's, unless they agree.
-    """
+    """Maps one reply, whole or streamed. One with none of weaver's labels keeps its bytes."""
 
     def __init__(
-        self, wire: WireFormat, labels: Labels, indexes: Sequence[int], hide_usage: bool
+        self, wire: WireFormat, labels: Labels, indexes: Indexes, hide_usage: bool
     ) -> None:
         self.usage = Counts()
         self.started = False  # whether a token has come
@@ -108,7 +114,7 @@ class Reply:
 
     def unmapped(self) -> "Reply":
         """Return one to go on with after a fault, which still reads the usage."""
-        reply = Reply(self._wire, Labels({}), (), self._hide_usage)
+        reply = Reply(self._wire, Labels({}), {}, self._hide_usage)
         reply.usage = self.usage
         reply.started = self.started
         return reply
@@ -219,9 +225,8 @@ class Reply:
 
     def _with_indexes(self, fields: Json) -> Json:
         cited = self._wire.citations(fields) if self._indexes else {}
-        known = {path: old for path, old in cited.items() if 0 <= old < len(self._indexes)}
-        changes = {path: self._indexes[old] for path, old in known.items()}
-        return with_values(fields, changes) if changes != known else fields
+        new = {path: self._indexes.get(str(path[-1]), {}).get(n, n) for path, n in cited.items()}
+        return with_values(fields, new) if new != cited else fields
 
     def _written(self, event: _Waiting) -> bytes:
         if event.fields is None or not event.raw:

@@ -10,7 +10,7 @@ from weaver.formats.content import markers_in
 from weaver.formats.providers import SALTED
 from weaver.formats.transcript import Json, Transcript
 from weaver.formats.usage import Counts
-from weaver.formats.wire import WireFormat
+from weaver.formats.wire import Indexes, WireFormat
 from weaver.planner.aside import WEAVING, Phase
 from weaver.planner.decision import Decision, FullPrompt
 from weaver.planner.plan import decision_of
@@ -21,6 +21,8 @@ from weaver.rewrite.advice import Advice
 from weaver.rewrite.finders import Finders
 from weaver.rewrite.hosted import HostedTerms
 from weaver.rewrite.labels import Labels
+from weaver.rewrite.learning import Learner, Lesson
+from weaver.rewrite.learning.telling import Teller
 from weaver.rewrite.memory import Memory, digest
 from weaver.rewrite.outline import Outliner
 from weaver.rewrite.recall import Allowed
@@ -49,6 +51,7 @@ class Incoming(NamedTuple):
     came: Transcript | None = None
     reason: str = ""
     """Why no step can take it, if none can."""
+    lessons: Sequence[Lesson] = ()
 
     @property
     def subject(self) -> Hashable:
@@ -66,7 +69,7 @@ class Outgoing(NamedTuple):
     body: Json
     rewritten: Rewritten
     labels: Labels
-    indexes: Sequence[int]
+    indexes: Indexes
     labels_stay: str
     """Why its labelled documents had to keep their order, if they did."""
     hides_usage: bool
@@ -96,8 +99,12 @@ class Rewriter:
         holds the planner's lock, so closing only adds it here."""
         self._runtime = runtime
         self._settings = settings
-        self._finders = Finders(settings.preset, settings.tag, settings.tool)
+        self._finders = Finders(settings)
         self._memory = Memory(runtime.store)
+        self._learner = None
+        if settings.auto:
+            teller = Teller(self.advice.spell, _what_it_does(settings))
+            self._learner = Learner(self._memory, teller, self._finders.is_open)
         self._steps = Steps(runtime.items, self._memory, lambda: runtime.counts_exactly)
         self._fit = TokenFit()
         self._outliner = Outliner(runtime.trace, runtime.given, settings) if runtime.trace else None
@@ -141,7 +148,12 @@ class Rewriter:
         if isinstance(listed, str):
             return request._replace(came=came, reason=listed)
         came, reason = self._finders.find(came, listed)
-        return request._replace(came=came, reason=reason)
+        if self._learner is None or reason == "too_many":
+            return request._replace(came=came, reason=reason)
+        came, lessons = self._learner.find(came)
+        return request._replace(
+            came=came, reason="" if any(came.runs()) else reason, lessons=lessons
+        )
 
     def rewrite(self, request: Incoming, avoid: Sequence[str], labels_stay: str) -> Outgoing:
         """Take a request that has documents. Nothing knows of the result until it is recorded."""
@@ -153,8 +165,8 @@ class Rewriter:
         is_labelled = any(run.labelled for _, run in came.runs())
         allowed = Allowed(
             off=is_off,
-            references=self._settings.references,
-            chunks_first=self._settings.layout == "chunks_first" and self._may_move(wire, body),
+            references=self._settings.shortens,
+            chunks_first=self._settings.moves and self._may_move(wire, body),
             labels_stay=(labels_stay or self._why_labels_stay(request)) if is_labelled else "",
         )
         opening = wire.opening_tokens
@@ -181,13 +193,15 @@ class Rewriter:
         field.remember(sent.rewritten.came, request.body, self._memory)
 
     def note(self, request: Incoming, sent: Outgoing | None) -> None:
-        """Advise on a request and write it to the trace, once however often it is tried."""
+        """Learn from a request, advise on it and trace it, once however often it is tried."""
         reason = sent.labels_stay if sent else request.reason
         self.advice.left_alone(reason)
         came = sent.rewritten.came if sent else request.came
         if came is None:
             return
         self.advice.consider(came)
+        if self._learner:
+            self._learner.learn(came, request.lessons)
         if self._outliner:
             is_salted = bool(request.caller.tenant or request.body.get("cache_salt"))
             caller = request.caller.request, request.scope, is_salted
@@ -274,7 +288,7 @@ class Rewriter:
         return Phase("paused") if is_paused else phase
 
     def _why_labels_stay(self, request: Incoming) -> str:
-        if not self._settings.relabel:
+        if not self._settings.relabels:
             return "setting"
         if self.setbacks.is_paused("relabelling", request.subject):
             return "miscited"
@@ -308,6 +322,17 @@ class Rewriter:
         after = simulated(sent.rewritten.prompt, *rest) if sent.is_changed else came
         decision.memo["whole"] = Whole(came.request, after.request)
         decision.memo["length"] = after.length
+
+
+def _what_it_does(settings: ProxySettings) -> str:
+    if settings.shadow:
+        return "records them, in shadow mode"
+    others = {
+        "moves them ahead where that pays": settings.moves,
+        "shortens repeats": settings.shortens,
+    }
+    *first, last = "reorders them", *filter(others.get, others)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _has_markers(body: Json) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from weaver.core.request import Request
 from weaver.formats.transcript import Blob, Hashed, Mark, Opaque, Run, Transcript, Turn
 from weaver.rewrite.planning import CLOSING
-from weaver.rewrite.text import characters, document_strings, joined, shown, tokens
+from weaver.rewrite.text import characters, document_strings, ending, joined, shown, tokens
 from weaver.support.threads import ForkSafeLock
 
 MAX_PIECES = 2000
@@ -133,12 +133,11 @@ def _run_texts(run: Run) -> Iterator[str]:
     yield run.opening
     for place, rank in enumerate(shown(run)):
         document = run.documents[rank]
-        strings = document_strings(document, run.coding)
+        strings = document_strings(document, run)
         end = document.markup.index(Mark.TEXT) + 1
         yield joined([*(run.gaps[place - 1] if place else ()), *strings[:end]])
         yield joined(strings[end:])
-    yield run.closing
-    yield run.key
+    yield from ending(run)
 
 
 def _pieces(text: str, room: int) -> list[str]:

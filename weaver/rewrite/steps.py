@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from weaver.formats.transcript import Coding, Layout, Run, Transcript
+from weaver.formats.transcript import Coding, Layout, Run, Transcript, Turn
 from weaver.planner.aside import WEAVING, Phase
 from weaver.planner.decision import FullPrompt
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite import cutting, layout
 from weaver.rewrite.gains import Gain, Gains
-from weaver.rewrite.labels import relabel
+from weaver.rewrite.labels import has_scores, part_scores, relabel
 from weaver.rewrite.memory import Memory, Numbers
 from weaver.rewrite.planning import Planned, Planning, planned_turn
 from weaver.rewrite.recall import Allowed, choices, recall, restore
@@ -57,6 +57,7 @@ class Steps:
         prompt, gain, chat_layout = self._choose_layout(prompt, allowed)
         prompt = _choose_labels(prompt)
         prompt = relabel(prompt)
+        prompt = part_scores(prompt)
         prompt = restore(prompt, memory)
         prompt = layout.arrange(prompt, memory)
         prompt = self._settle_unplanned(prompt)
@@ -103,7 +104,7 @@ class Steps:
         planned = planned_turn(prompt)
         runs = {}
         for index, run in prompt.runs():
-            if index != planned and run.choice.order is None:
+            if (index != planned or run.copies > 1) and run.choice.order is None:
                 run = run.choose(order=tuple(range(len(run.documents))))
             if run.choice.order is not None and run.choice.cuts is None:
                 cuts = cutting.cut_in_place(run, planner.excerpts, planner.state.settings)
@@ -120,7 +121,9 @@ def _choose_labels(prompt: Transcript) -> Transcript:
     last = max(runs)
     for index, run in runs.items():
         if run.choice.relabelled is None:
-            relabelled = run.labelled and _can_hit(run, index == last)
+            turn = prompt.turns[index]
+            varies = run.labelled or has_scores(turn, run)
+            relabelled = varies and _can_hit(turn, run, index == last)
             run = run.choose(relabelled=relabelled)
             if run.labelled and not relabelled:
                 run = run.choose(order=tuple(range(len(run.documents))))
@@ -128,6 +131,7 @@ def _choose_labels(prompt: Transcript) -> Transcript:
     return prompt.with_runs(runs)
 
 
-def _can_hit(run: Run, is_last: bool) -> bool:
-    """JSON that stays in its place has no room for the key."""
-    return bool(run.choice.layout) or (is_last and run.shared and run.coding is Coding.PLAIN)
+def _can_hit(turn: Turn, run: Run, is_last: bool) -> bool:
+    """JSON that must stay JSON has no room for the key."""
+    is_json = run.escaped or (turn.role == "tool" and run.coding is not Coding.PLAIN)
+    return bool(run.choice.layout) or (is_last and run.shared and not (is_json or turn.listed))

@@ -28,9 +28,9 @@ def joined(parts: Iterable[Part]) -> str:
     return Hashed(text, sum(map(characters, strings)), sum(map(tokens, strings)))
 
 
-def document_strings(document: Document, coding: Coding) -> list[str]:
+def document_strings(document: Document, run: Run) -> list[str]:
     """Return a document as it is sent, with a string for each item of its markup."""
-    text = document.written if document.short is None else _encoded(document.short, coding)
+    text = document.written if document.short is None else _encoded(document.short, run)
     values = {Mark.TEXT: text, Mark.LABEL: document.own_label or document.label}
     return [each if isinstance(each, str) else values[each] for each in document.markup]
 
@@ -40,7 +40,9 @@ def shown(run: Run) -> list[int]:
     out, unless its label or its place must stay.
     """
     order = list(run.choice.order or range(len(run.documents)))
-    has_places = run.ranks is None and (run.labelled or run.pinned or run.spans_parts)
+    has_places = run.ranks is None and (
+        run.labelled or run.pinned or run.spans_parts or run.copies > 1
+    )
     if has_places or not run.choice.cuts:
         return order
     return [rank for rank in order if run.documents[rank].short != MARK] or order[:1]
@@ -51,9 +53,31 @@ def run_parts(run: Run) -> Iterator[Part]:
     for place, rank in enumerate(shown(run)):
         if place:
             yield from run.gaps[place - 1]
-        yield from document_strings(run.documents[rank], run.coding)
-    yield run.closing
-    yield run.key
+        yield from document_strings(run.documents[rank], run)
+    yield from ending(run)
+
+
+def ending(run: Run) -> tuple[str, str, str]:
+    """Return what follows a run's documents: its own closing, their scores, and the key."""
+    scores = ""
+    if run.scores_apart:
+        listed = "; ".join(run.documents[rank].score for rank in shown(run))
+        scores = f"\n(In this order: {listed})"
+    return _closing(run), scores, run.key
+
+
+def _closing(run: Run) -> str:
+    closing = run.closing
+    if not run.echoes:
+        return closing
+    labels: dict[str, list[str]] = {}
+    for document in run.documents:
+        if document.own_label:
+            labels.setdefault(document.label, []).append(document.own_label)
+    for start, end in reversed(run.echoes):
+        theirs = closing[start:end]
+        closing = closing[:start] + "/".join(labels.get(theirs, [theirs])) + closing[end:]
+    return closing
 
 
 def turn_parts(turn: Turn) -> tuple[Part, ...]:
@@ -61,7 +85,11 @@ def turn_parts(turn: Turn) -> tuple[Part, ...]:
     return (*turn.before, *run_parts(turn.run), *turn.after) if turn.run else turn.before
 
 
-def _encoded(text: str, coding: Coding) -> str:
-    if coding is Coding.PLAIN or isinstance(text, Hashed):
+def _encoded(text: str, run: Run) -> str:
+    if isinstance(text, Hashed):
         return text
-    return as_json(text if coding is Coding.JSON else [{"type": "text", "text": text}])
+    if run.coding is Coding.PYTHON:
+        text = repr(text)
+    elif run.coding is not Coding.PLAIN:
+        text = as_json(text if run.coding is Coding.JSON else [{"type": "text", "text": text}])
+    return as_json(text)[1:-1] if run.escaped else text

@@ -1,18 +1,18 @@
 """The step that finds each turn's documents, and all that weaver knows of each application."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from weaver.errors import SettingsError
 from weaver.formats.transcript import Transcript, Turn, words_of
-from weaver.rewrite.finders import lists
-from weaver.rewrite.finders.finder import Finder, Found, UnclearError
-from weaver.rewrite.finders.lines import Enclosed, Headed
-from weaver.rewrite.finders.runs import with_run
+from weaver.rewrite.finders import lists, records, views
+from weaver.rewrite.finders.finder import Finder, Found, Span, UnclearError, check_count
+from weaver.rewrite.finders.runs import part_spans, with_run
+from weaver.rewrite.finders.split import Split
 from weaver.rewrite.finders.tags import Tags
+from weaver.rewrite.finders.views import View
+from weaver.settings import ProxySettings
 
 MAX_ALL_DOCUMENTS = 5000
 """In all the turns of a request."""
@@ -20,50 +20,64 @@ _PASSAGE = 200
 """Characters."""
 
 
-class Preset(NamedTuple):
-    finder: Finder
+class Description(NamedTuple):
+    """Where an application has its documents, in the terms of --tag, --split and --tool."""
+
+    tags: Sequence[str] = ()
+    splits: Sequence[str] = ()
     tools: Sequence[str] = ()
-    """The tools that retrieve, where `*` stands for anything."""
-    in_results: Finder | None = None
-    """The finder for a tool's result, if it differs."""
     template_first: bool = False
     """Whether the text before the documents is always its own, and never the user's."""
 
 
-_RAGFLOW = Headed(
-    sign="└── Content:\n",
-    head=re.compile(r"ID: (?<![^\n]ID: )(\d{1,9})\n(?:├── [^\n]*+\n){0,200}+└── Content:\n"),
-    ranked=re.compile(r"\n{1,2}------\n{1,3}\Z"),  # in a chat
-    named=re.compile(r"\n\n\Z"),  # for an agent
+_UNDER_RULE = r"(?:(?<=------\n\nID: )|(?<=------\n\n\nID: ))"
+_RAGFLOW_CHAT = rf"ID: {_UNDER_RULE}(?P<label>\d{{1,9}})\n(?:├── .*+\n){{0,200}}+└── Content:\n"
+_RAGFLOW_AGENT = rf"ID: (?<!.ID: )(?!{_UNDER_RULE})\d{{1,9}}\n(?:├── .*+\n){{1,200}}+└── Content:\n"
+_ANYTHINGLLM = (
+    r"\[CONTEXT (?P<label>\d{1,9})\]:\n"
+    r"(?P<text>(?:[^\n\[]++|(?!\[CONTEXT \d|\n\[END CONTEXT \d)[\n\[])*+)"
+    r"\n\[END CONTEXT (?P=label)\]"
 )
 PRESETS = {
-    "open-webui": Preset(
-        Tags("context/source@id"),
+    "open-webui": Description(
+        tags=["context/source@id"],
         tools=["query_knowledge_files", "query_chat_files"],
         template_first=True,
     ),
-    "ragflow": Preset(_RAGFLOW, ["search_my_dateset*"], replace(_RAGFLOW, fill=True)),
-    "anythingllm": Preset(
-        Enclosed(
-            sign="[END CONTEXT ",
-            marks=re.compile(r"\[CONTEXT (\d{1,9})\]:\n|\n\[END CONTEXT (\d{1,9})\]"),
-        )
-    ),
+    "ragflow": Description(splits=[_RAGFLOW_CHAT, _RAGFLOW_AGENT], tools=["search_my_dateset*"]),
+    "anythingllm": Description(splits=[_ANYTHINGLLM]),
 }
+
+
+class _Described(NamedTuple):
+    finder: Finder
+    in_results: Finder
+    """For the result of a tool that retrieves."""
+    template_first: bool
+
+
+def _finders(description: Description) -> Iterator[_Described]:
+    """Where tools are named, a separator is for their results. Instructions have paragraphs too."""
+    for tags in map(Tags, description.tags):
+        yield _Described(tags, tags, description.template_first)
+    for pattern in description.splits:
+        in_messages = Split(pattern, may_separate=not description.tools)
+        yield _Described(in_messages, Split(pattern, fill=True), description.template_first)
 
 
 class Finders:
     """The finders that the settings name."""
 
-    def __init__(self, presets: Sequence[str], tags: Sequence[str], tools: Sequence[str]) -> None:
-        names = dict.fromkeys(name.lower() for name in presets or PRESETS)
+    def __init__(self, settings: ProxySettings) -> None:
+        names = dict.fromkeys(name.lower() for name in settings.preset or PRESETS)
         if unknown := names.keys() - {*PRESETS, "none"}:
             known = ", ".join(PRESETS)
             raise SettingsError(f"--preset should be {known} or none, not {min(unknown)}")
-        self._presets = [PRESETS[name] for name in names if name != "none"]
-        self._presets += (Preset(Tags(tag)) for tag in tags)
-        self._tools = [*tools, *(tool for preset in self._presets for tool in preset.tools)]
-        self._only_named = bool(tools)
+        descriptions = [PRESETS[name] for name in names if name != "none"]
+        descriptions.append(Description(settings.tag, settings.split, settings.tool))
+        self._finders = [finder for each in descriptions for finder in _finders(each)]
+        self._tools = [tool for each in descriptions for tool in each.tools]
+        self._only_named = bool(settings.tool)
 
     def find(self, prompt: Transcript, listed: Mapping[int, Found]) -> tuple[Transcript, str]:
         """Give each turn its run. Also return why none has documents, if none has.
@@ -77,8 +91,7 @@ class Finders:
             turn = turn._replace(retrieves=True) if self._retrieves(turn) else turn
             text = "".join(words_of(turn.before))
             try:
-                found = listed.get(index) or self._found(turn, text)
-                turn = with_run(turn, text, found) if found else turn
+                turn = self._with_run(turn, text, listed.get(index))
             except UnclearError as error:
                 turn = turn._replace(unclear=True)
                 reason = error.args[0]
@@ -94,23 +107,51 @@ class Finders:
         call = turn.call
         return call is not None and any(fnmatchcase(call.tool, name) for name in self._tools)
 
-    def _found(self, turn: Turn, text: str) -> Found | None:
-        if turn.role == "assistant" or turn.for_code:
-            return None
-        if turn.first_result is not None:
-            return lists.search_results(text) if turn.retrieves else None
-        if turn.role == "tool" and self._only_named and not turn.retrieves:
-            return None
+    def is_open(self, turn: Turn) -> bool:
+        """Tell whether a turn's text may hold documents that have not been found."""
+        if turn.run or turn.unclear or turn.listed or turn.first_result is not None:
+            return False
+        is_unnamed = turn.role == "tool" and self._only_named and not turn.retrieves
+        return not (turn.role == "assistant" or turn.for_code or is_unnamed)
+
+    def _with_run(self, turn: Turn, text: str, found: Found | None) -> Turn:
+        view = View.of(text)
+        if turn.listed:
+            found = lists.json_list(text)
+        elif turn.first_result is not None and turn.retrieves and not turn.for_code:
+            found = lists.search_results(text)
+        elif found is None and self.is_open(turn):
+            inner = views.inner(text) if turn.retrieves else None
+            if inner and (found := self._found(turn, inner.text, ())):
+                view = inner
+            else:
+                found = self._found(turn, text, part_spans(turn))
+        return with_run(turn, view, found) if found else turn
+
+    def _found(self, turn: Turn, text: str, parts: Sequence[Span]) -> Found | None:
         if turn.role == "tool" and lists.is_json(text):  # in which tags would be escaped
-            return lists.json_list(text) if turn.retrieves else None
+            return lists.any_list(text) if turn.retrieves else None
         every = []
-        for preset in self._presets:
-            finder = preset.in_results if turn.retrieves and preset.in_results else preset.finder
-            if found := finder(text):
-                every.append(found._replace(after_template=preset.template_first))
+        for each in self._finders:
+            if found := (each.in_results if turn.retrieves else each.finder)(text):
+                every.append(found._replace(after_template=each.template_first))
         if len(every) > 1:
             raise UnclearError("ambiguous")
-        return every[0] if every else None
+        if every or not turn.retrieves:
+            return every[0] if every else None
+        return _by_structure(text, parts)
+
+
+def _by_structure(text: str, parts: Sequence[Span]) -> Found | None:
+    """Read a result that is mostly a list, or that has a text part for each document."""
+    found = lists.any_list(text)
+    if found and found.outer and found.outer[1] - found.outer[0] > len(text) / 2:
+        return found
+    check_count(len(parts))
+    spans = records.passages(parts)
+    if len(spans) < 2:
+        return None
+    return Found(records.with_labels(text, records.records(text, spans)))
 
 
 def is_overlooked(turn: Turn) -> bool:

@@ -4,17 +4,19 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from operator import ge, le
 
 from dateutil import parser
+
+from weaver.formats.transcript import Markup, words_of
 
 Fields = Mapping[str, str]
 """Values by name, as they are written."""
 
 _LONGEST_MARKUP = 2000
 _MOST_FIELDS = 32
+_MOST_DATES = 100
 _FIELD = re.compile(
     r"""(?<![\w.-])([^\W\d][\w.-]{0,40}+)["']?[ \t]{0,2}+"""
     r"""(?:=[ \t]{0,2}+("[^"\n]*+"|'[^'\n]*+'|[^\s>,)]*+)"""
@@ -25,9 +27,17 @@ _FIELD = re.compile(
 """An attribute, a line such as `Page: 4`, or a member of a mapping."""
 _SCORE = r"(?i:[\w-]{0,24}(?:score|similarity|relevance|distance|certainty|confidence|rank))"
 _IS_SCORE = re.compile(_SCORE)
+_SCORED = rf"""["']?((?:\w{{1,16}} )?{_SCORE})["']?[ \t]?[:=] ?["']?(-?\d[-\d.e%]*+)["']?"""
 _SCORE_FIELD = re.compile(
-    rf"""(?m)^[^\w\n<]{{0,8}}{_SCORE}: ?[-\d.e%]++\n|\s{_SCORE}=["']?[-\d.e%]++["']?"""
+    rf"(?:(?<=\n)[^\w\n<]{{0,8}}?|\A){_SCORED}\n"  # a line
+    rf"|\n[^\w\n<]{{0,8}}?{_SCORED}\Z"
+    rf"| ?[(\[]{_SCORED}[)\]]"
+    rf"|[,|]\s*+{_SCORED}"  # a member, after another or before one
+    rf"|(?<=[{{(])\s*+{_SCORED}(?:, ?)?"
+    rf"""|\s({_SCORE})=["']?(-?\d[-\d.e%]*+)["']?"""
+    rf"|<({_SCORE})>(-?\d[-\d.e%]*+)</{_SCORE}>"
 )
+_HAS_SCORE = re.compile("score|similarity|relevance|distance|certainty|confidence|rank")
 _LABEL = re.compile(
     r"(?i)(?:doc(?:ument)?|source|ref(?:erence)?|citation|result)(?:[_-]?(?:id|num(?:ber)?|no))?"
     r"|id|label|number|n"
@@ -59,14 +69,13 @@ def is_label(name: str) -> bool:
     return _LABEL.fullmatch(name) is not None
 
 
-@lru_cache(256)
 def _is_score(name: str) -> bool:
     return _IS_SCORE.fullmatch(name) is not None
 
 
-@lru_cache(256)
 def is_naming(name: str) -> bool:
     """Tell whether a model may cite a document by that field, which must then stay with it."""
+    name = name[-_OPENING:]
     return name.lower() in _TITLES or is_label(name) or _NAMING.fullmatch(name) is not None
 
 
@@ -75,8 +84,22 @@ def title_of(fields: Fields) -> str:
     return next((by_name[name].strip("\"'") for name in _TITLES if name in by_name), "")
 
 
-def without_scores(markup: str) -> str:
-    return _SCORE_FIELD.sub("", markup)
+def unscored(markup: Markup) -> Markup:
+    return tuple(
+        _SCORE_FIELD.sub("", part) if isinstance(part, str) and _may_have_scores(part) else part
+        for part in markup
+    )
+
+
+def scores(markup: Markup) -> str:
+    """Return what `unscored` leaves out: each score after its name."""
+    texts = filter(_may_have_scores, words_of(markup))
+    found = (groups for text in texts for groups in _SCORE_FIELD.findall(text))
+    return ", ".join(" ".join(filter(None, groups)) for groups in found)
+
+
+def _may_have_scores(markup: str) -> bool:
+    return len(markup) <= _LONGEST_MARKUP and _HAS_SCORE.search(markup.lower()) is not None
 
 
 def overlap(one: str, other: str) -> bool:
@@ -106,7 +129,7 @@ def is_sorted(texts: Sequence[str], fields: Sequence[Fields]) -> bool:
     titles = list(map(title_of, fields))
     others = (column for name, column in columns.items() if _may_sort(name, column))
     openings = [text[:_OPENING] for text in texts]
-    readings = [*_dates(openings), *(each for column in others for each in _readings(column))]
+    readings = chain(_dates(openings), chain.from_iterable(map(_readings, others)))
     return any(_is_monotonic(keys) or _rises_by_file(keys, titles) for keys in readings)
 
 
@@ -144,6 +167,9 @@ def _dates(column: list[str]) -> Iterator[list[_Key]]:
         if found is None:
             return
         written.append(re.sub("[年月] ?", "-", found[0]))
+    if len(written) > _MOST_DATES:  # which are slow to read, and so are taken to be in order
+        yield [(place,) for place in range(len(written))]
+        return
     for day_first in (True, False):
         with contextlib.suppress(ValueError, OverflowError):
             yield [_date(each, day_first and not each[:4].isdecimal()) for each in written]
@@ -159,6 +185,8 @@ def _years(column: list[str]) -> list[list[_Key]]:
 
 
 def _date(text: str, day_first: bool) -> _Key:
+    with contextlib.suppress(ValueError):
+        return tuple(datetime.fromisoformat(text).timetuple()[:6])
     date = parser.parse(text, default=datetime(2000, 1, 1), dayfirst=day_first)
     return tuple(date.timetuple()[:6])
 

@@ -28,6 +28,8 @@ class Extent(NamedTuple):
     """Its other values by name, as they are written. By default they are read from its markup."""
     label_field: str = ""
     """The one of those that holds its rank."""
+    follows: bool = False
+    """Whether it may be the rest of the one before."""
 
 
 class Found(NamedTuple):
@@ -41,6 +43,16 @@ class Found(NamedTuple):
     """Whether something else in the text may depend on their order."""
     after_template: bool = False
     """Whether the application is known to put only its own words before them."""
+    copies: int = 1
+    """How many times the extents go through the same documents."""
+    echoes: tuple[Span, ...] = ()
+    """Where their labels stand again, after them and within `outer`."""
+    may_part_scores: bool = False
+    """Whether a score may leave its document's header, for a line after them all."""
+    guessed: bool = False
+    """Whether only white space joins them, so that an extent may be a paragraph of one."""
+    ranked: bool = False
+    """Whether the application has shown that it ranks such documents."""
 
 
 Finder = Callable[[str], Found | None]

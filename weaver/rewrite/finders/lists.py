@@ -1,12 +1,14 @@
-"""Documents that come as a list: in a tool's JSON, or in the request's own `weaver` field."""
+"""Documents that come as a list: in JSON, in Python's notation, or in the `weaver` field."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from weaver.formats.transcript import Coding
 from weaver.rewrite.body import MAX_VALUES
+from weaver.rewrite.finders import records
 from weaver.rewrite.finders.fields import is_label
 from weaver.rewrite.finders.finder import (
     Extent,
@@ -16,17 +18,30 @@ from weaver.rewrite.finders.finder import (
     check_count,
     check_gaps,
     counts_up,
+    has_words,
 )
+from weaver.rewrite.finders.views import STRING
 
 _DEPTH = 3
 """Objects that may lie around a list."""
+_FALSE_STARTS = 16
+"""Brackets that turn out not to start JSON, beyond one for each value that is found."""
 
 _decode = json.JSONDecoder(parse_int=float).raw_decode  # a very long integer is slow to convert
 _START = re.compile(r"\s*+(?:\{\s*+[\"}]|\[\s*+[\"{\[\]])")
+_OPENING = re.compile(r'\{\s*+"|\[\s*+["{]')
 _PUNCTUATION = re.compile(r"[\s,:]*+")
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_VALUE = re.compile(rf"(?<!\\)({_STRING})(\s*+:\s*+({_STRING}|[-\d][\d.eE+-]*+)?)?")
+_VALUE = re.compile(rf"(?<!\\)({STRING})(\s*+:\s*+({STRING}|[-\d][\d.eE+-]*+)?)?")
 """A string; or a name, with its value if that is a string or a number."""
+_WRAPPER = re.compile(r'"[\]}\s]*+,[\s\w"{\[:,]{0,80}"')
+"""What stands between two objects that are each in a string of their own."""
+
+_PYTHON_OPENING = re.compile(r"\[\s*+(?:\(?\w++\(\w++=|\{?')")
+_PYTHON_ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"""
+_PYTHON_TOKEN = re.compile(
+    rf"""'(?:[^'\\\n\r\0]++|{_PYTHON_ESCAPE})*+'|"(?:[^"\\\n\r\0]++|{_PYTHON_ESCAPE})*+"|"""
+    r"""[\[\](){},'"]"""
+)
 
 
 class _Member(NamedTuple):
@@ -40,28 +55,119 @@ def is_json(text: str) -> bool:
     return _START.match(text) is not None and text.rstrip().endswith(("]", "}"))
 
 
+def any_list(text: str) -> Found | None:
+    found = json_list(text) or python_list(text)
+    return found and records.with_echoes(text, found)
+
+
 def json_list(text: str) -> Found | None:
-    """Find a list of objects or strings, alone or in an object. An item's text is its longest
-    string: whichever that is, all else stays with the item.
+    """Find the longest list of objects or strings, alone or in an object; or objects in a row, as
+    in JSON Lines. An item's text is its longest string: whichever that is, all else stays with it.
     """
+    if not _OPENING.search(text):
+        return None
     if sum(map(text.count, ",[{")) > MAX_VALUES:
         raise UnclearError("too_many")
-    try:
-        start = len(text) - len(text.lstrip())
-        value, end = _decode(text, start)
-        lists = list(_lists(text, _Member(None, value, start, end), _DEPTH))
-    except (ValueError, RecursionError):
+    values = list(_values(text))
+    row = max(_rows(text, values), key=lambda row: row[-1].end - row[0].start, default=[])
+    longest = max(values, key=_length, default=None)
+    if row and longest and row[-1].end - row[0].start > _length(longest):
+        extents = _items(text, row)
+        outer = records.fenced(text, row[0].start, row[-1].end)
+        return Found(extents, outer, Coding.JSON) if extents else None
+    return _in_value(text, longest) if longest else None
+
+
+def _length(member: _Member) -> int:
+    return member.end - member.start
+
+
+def _values(text: str) -> Iterator[_Member]:
+    at = 0
+    tries = _FALSE_STARTS
+    while tries and (opening := _OPENING.search(text, at)):
+        try:
+            value, at = _decode(text, opening.start())
+        except (ValueError, RecursionError):
+            at = opening.start() + 1
+            tries -= 1
+        else:
+            yield _Member(None, value, opening.start(), at)
+            check_count(tries - _FALSE_STARTS)
+            tries += 1 if text.startswith('"', at) else 0  # its wrapper is the next false start
+
+
+def _rows(text: str, values: list[_Member]) -> Iterator[list[_Member]]:
+    """Yield each row of objects that have the same separator between them."""
+
+    def separator(pair: tuple[_Member, _Member]) -> str | None:
+        gap = text[pair[0].end : pair[1].start]
+        fits = not has_words(gap) or _WRAPPER.fullmatch(gap)
+        return gap if fits and all(isinstance(each.value, dict) for each in pair) else None
+
+    for gap, group in groupby(pairwise(values), separator):
+        pairs = list(group)
+        if gap is not None:
+            yield [pairs[0][0], *(other for _, other in pairs)]
+
+
+def _in_value(text: str, value: _Member) -> Found | None:
+    """Another list of the same length may be a copy of the documents. Or else it may be a column of
+    the same table, and then their order stays.
+    """
+    lists = list(_lists(text, value, _DEPTH))
+    if not lists:
         return None
-    if not lists or text[end:].strip():
-        return None
-    longest = max(lists, key=lambda each: each.end - each.start)
+    longest = max(lists, key=_length)
     check_count(len(longest.value))
-    items = [_item(text, member) for member in _members(text, longest.start)]
-    if not all(items):
+    extents = _items(text, list(_members(text, longest.start)))
+    if not extents:
         return None
-    columns = sum(len(other.value) == len(items) for other in lists) > 1  # as of a table
-    extents = _labelled(text, [item for item in items if item])
-    return Found(extents, coding=Coding.JSON, pinned=columns)
+    found = Found(extents, records.fenced(text, value.start, value.end), Coding.JSON)
+    alike = [each for each in lists if len(each.value) == len(extents)]
+    if len(alike) == 1:
+        return found
+    copies = [_items(text, list(_members(text, each.start))) for each in alike[:2]]
+    texts = {tuple(text[each.text : each.text_end] for each in copy) for copy in copies}
+    both = (*copies[0], *copies[1])
+    if len(alike) > 2 or len(texts) > 1 or any(each.labels for each in both):
+        return found._replace(pinned=True)
+    return found._replace(extents=both, copies=2)
+
+
+def _items(text: str, members: list[_Member]) -> tuple[Extent, ...]:
+    check_count(len(members))
+    items = [_item(text, member) for member in members]
+    return _labelled(text, [item for item in items if item]) if all(items) else ()
+
+
+def python_list(text: str) -> Found | None:
+    """Find what `str` makes of a list of strings, dictionaries or objects."""
+    opening = _PYTHON_OPENING.search(text)
+    if opening is None:
+        return None
+    extents: list[Extent] = []
+    strings: list[Span] = []
+    start = opening.start() + 1
+    depth = 0
+    for token in _PYTHON_TOKEN.finditer(text, opening.start()):
+        if len(token[0]) > 1:
+            strings.append(token.span())
+            continue
+        depth += (token[0] in "[({") - (token[0] in "])}")
+        ends_item = depth == 0 or (depth == 1 and token[0] == ",")
+        if token[0] in "'\"" or (ends_item and not strings):
+            return None
+        if ends_item:
+            body = max(strings, key=lambda span: span[1] - span[0])
+            extents.append(Extent(_next(text, start), *body, token.start()))
+            check_count(len(extents))
+            strings = []
+            start = token.end()
+        if depth == 0:
+            outer = records.fenced(text, opening.start(), token.end())
+            return Found(records.with_labels(text, extents), outer, Coding.PYTHON)
+    return None
 
 
 def search_results(text: str) -> Found | None:

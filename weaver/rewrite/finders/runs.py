@@ -1,8 +1,11 @@
 """From the offsets that a finder gives to a turn with a run of documents."""
 
+import ast
 import json
+import re
 from bisect import bisect_left, bisect_right
-from itertools import pairwise
+from functools import partial
+from itertools import accumulate, pairwise
 
 from weaver.formats.transcript import (
     Coding,
@@ -16,7 +19,8 @@ from weaver.formats.transcript import (
     words_of,
 )
 from weaver.rewrite.finders import fields
-from weaver.rewrite.finders.finder import Extent, Found, UnclearError, counts_up
+from weaver.rewrite.finders.finder import Extent, Found, Span, UnclearError, counts_up
+from weaver.rewrite.finders.views import STRING, View
 
 
 class _Parts:
@@ -47,9 +51,19 @@ class _Parts:
         return tuple(part for part in parts if part != "")
 
 
-def with_run(turn: Turn, text: str, found: Found) -> Turn:
-    """`text` is all the turn's text parts, joined."""
+def part_spans(turn: Turn) -> list[Span]:
+    """Return where each text part stands, in all of them joined."""
+    return list(pairwise(accumulate(map(len, words_of(turn.before)), initial=0)))
+
+
+def with_run(turn: Turn, view: View, found: Found) -> Turn:
+    """The view is of all the turn's text parts, joined."""
+    text = view.raw
     parts = _Parts(turn.before, text)
+    documents, is_sorted = _documents(view.text, found)
+    if view.is_escaped:
+        found = _in_raw(view, found)
+        documents = tuple(map(partial(_escaped, text), documents, found.extents))
     extents = found.extents
     start, end = found.outer or (extents[0].start, extents[-1].end)
     first, last = (extents[0].start, extents[-1].end) if extents else (start, start)
@@ -58,9 +72,9 @@ def with_run(turn: Turn, text: str, found: Found) -> Turn:
     if start == end:
         return turn
     gaps = tuple(_gap(parts.between(one.end, other.start)) for one, other in pairwise(extents))
-    if not all(parts.are_within(extent.start, extent.end) for extent in extents):
+    is_whole = all(parts.are_within(extent.start, extent.end) for extent in extents)
+    if not is_whole or any(stop > end for _, stop in found.echoes):
         raise UnclearError("ambiguous")
-    documents, is_sorted = _documents(text, found)
     run = Run(
         documents,
         gaps,
@@ -69,10 +83,34 @@ def with_run(turn: Turn, text: str, found: Found) -> Turn:
         coding=found.coding,
         pinned=found.pinned or is_sorted,
         after_template=found.after_template,
+        escaped=view.is_escaped,
+        copies=found.copies,
+        echoes=tuple((start - last, end - last) for start, end in found.echoes),
+        guessed=found.guessed,
     )
     return turn._replace(
         before=parts.between(0, start), run=run, after=parts.between(end, len(text))
     )
+
+
+def _in_raw(view: View, found: Found) -> Found:
+    def span(own: Span) -> Span:
+        return view.offset(own[0]), view.offset(own[1])
+
+    extents = tuple(
+        Extent(*span(each[:2]), *span(each[2:4]), tuple(map(span, each.labels)))
+        for each in found.extents
+    )
+    outer = found.outer and span(found.outer)
+    return found._replace(extents=extents, outer=outer, echoes=tuple(map(span, found.echoes)))
+
+
+def _escaped(raw: str, document: Document, extent: Extent) -> Document:
+    """Its `bare` markup stays without escapes. Its score stays in its place."""
+    if not re.fullmatch(STRING, f'"{raw[extent.start : extent.end]}"'):
+        raise UnclearError("ambiguous")
+    written = raw[extent.text : extent.text_end]
+    return document._replace(written=written, markup=_markup(raw, extent), score="")
 
 
 def _gap(parts: tuple[Part, ...]) -> Markup:
@@ -89,7 +127,7 @@ def _documents(text: str, found: Found) -> tuple[tuple[Document, ...], bool]:
     values = [
         _values(extent, markup) for extent, markup in zip(found.extents, markups, strict=True)
     ]
-    cited = _cited_fields(values) if found.coding is Coding.JSON else set()
+    cited = _cited_fields(values) if found.coding is Coding.JSON and values else set()
     documents: list[Document] = []
     for extent, markup, own in zip(found.extents, markups, values, strict=True):
         written = text[extent.text : extent.text_end]
@@ -99,15 +137,24 @@ def _documents(text: str, found: Found) -> tuple[tuple[Document, ...], bool]:
         elif found.coding is Coding.BLOCKS:  # a search result has no field that changes
             bare = markup
         else:
-            bare = tuple(fields.without_scores(p) if isinstance(p, str) else p for p in markup)
+            bare = fields.unscored(markup)
         label = text[slice(*extent.labels[0])] if extent.labels else ""
-        follows = bool(documents) and fields.overlap(documents[-1].text, words)
-        documents.append(
-            Document(words, written, markup, bare, label, fields.title_of(own), follows)
-        )
+        follows = extent.follows or (bool(documents) and fields.overlap(documents[-1].text, words))
+        score = fields.scores(markup) if found.may_part_scores else ""
+        title = fields.title_of(own)
+        documents.append(Document(words, written, markup, bare, label, title, follows, score))
     if found.coding is Coding.JSON:
         values = [{name: _unescaped(value) for name, value in own.items()} for own in values]
-    return tuple(documents), fields.is_sorted([each.text for each in documents], values)
+    return tuple(documents), _is_sorted([each.text for each in documents], values, found)
+
+
+def _is_sorted(texts: list[str], values: list[fields.Fields], found: Found) -> bool:
+    """Any two documents are sorted one way or the other, so there proof of a ranking prevails."""
+    size = len(texts) // found.copies
+    if size < (3 if found.ranked else 2):
+        return False
+    starts = range(0, len(texts), size)
+    return any(fields.is_sorted(texts[n : n + size], values[n : n + size]) for n in starts)
 
 
 def _markup(text: str, extent: Extent) -> Markup:
@@ -131,9 +178,10 @@ def _values(extent: Extent, markup: Markup) -> fields.Fields:
 
 def _cited_fields(values: list[fields.Fields]) -> set[str]:
     """Return the names by which a model may cite a document: ids, titles, and what counts up."""
-    columns = {name: [each.get(name, "").strip('"') for each in values] for name in values[0]}
+    common = set(values[0]).intersection(*values)
+    columns = {name: [each[name].strip('"') for each in values] for name in common}
     counting = {name for name, column in columns.items() if counts_up(column)}
-    naming = {name for each in values for name in each if fields.is_naming(name)}
+    naming = set(filter(fields.is_naming, set[str]().union(*values)))
     return naming | {
         name for name in counting if len(set(columns[name])) > 1 and "rank" not in name
     }
@@ -157,5 +205,7 @@ def _unescaped(value: str) -> str:
 def _decoded(written: str, coding: Coding) -> str:
     if coding is Coding.PLAIN:
         return written
+    if coding is Coding.PYTHON:
+        return str(ast.literal_eval(written))
     value = json.loads(written)
     return value if isinstance(value, str) else "\n".join(block["text"] for block in value)
