@@ -96,7 +96,7 @@ GEMINI = {"google": {"thought_signature": "s"}}
         (RESPONSES, {"type": "compaction", "encrypted_content": "e"}, True),
         (CHAT, calling(extra_content=GEMINI), True),
         (CHAT, calling(provider_specific_fields={"thought_signature": "s"}), True),
-        (CHAT, calling{}, False),
+        (CHAT, calling(), False),
         (CHAT, said("assistant", "a", extra_content=GEMINI), True),
         (
             CHAT,
