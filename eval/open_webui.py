@@ -108,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
     given = data.load(args.corpus, args.trace, count) if args.trace else data.handbook(count)
     if args.capture:
         args.capture.mkdir(parents=True, exist_ok=True)
-    proxy = [sys.executable, "-m", "weaver", "serve", *args.options]
+    proxy = [sys.executable, "-m", "weaver", "serve", "--relabel", *args.options]
     rows: list[model.Json] = []
     with listening(Engine()) as url:
         with app.serving([*proxy, f"--upstream={url}/v1"]):

@@ -152,7 +152,8 @@ def proxy(rows: Rows, url: str) -> Cases:
     shapes = "tagged", "open-webui", "ragflow", "listed"
     for route, shape, references in product(routes, shapes, (False, True)):
         seen, histories = list[str](), dict[str, Rows]()
-        with TestClient(create_app(url, tag="doc", references=references, salt_key=KEY)) as client:
+        application = create_app(url, tag="doc", references=references, relabel=True, salt_key=KEY)
+        with TestClient(application) as client:
             for number, row in enumerate(rows):
                 turns = histories.setdefault(row["session"], [])
                 text = f"{shaped(shape, row['texts'])}\n\n{row['query']}"

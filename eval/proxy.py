@@ -130,6 +130,7 @@ def main() -> None:
         direct = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         multiprocessing.Process(target=stand_in, args=[listener], daemon=True).start()
         command = [sys.executable, "-m", "weaver", "serve", "--upstream", direct, "--port=0"]
+        command.append("--relabel")  # its sources are numbered
         process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         stack.callback(process.terminate)
         proxy = next(line.split()[1] for line in process.stderr or () if line.startswith("Serving"))

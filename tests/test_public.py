@@ -25,7 +25,7 @@ from tests.support import FIXTURES
 from weaver import Weaver
 from weaver.cli import app
 from weaver.proxy import create_app
-from weaver.settings import Settings
+from weaver.settings import ProxySettings, Settings
 
 CHAT = "/v1/chat/completions"
 RESULTS = "Plan", "Stats", "Prompt"
@@ -95,6 +95,9 @@ def commands():
             default = getattr(each.default, "value", each.default)  # of an enum
             for spelling in (*spellings, *each.secondary_opts):
                 yield f"{name} {spelling} {form} = {default!r}"
+                if is_flag and default is None and each.name in ProxySettings.model_fields:
+                    own = ProxySettings.model_fields[each.name].default  # which then holds
+                    yield f"{name} {spelling} {form} = {own!r}"
         yield f"{name} needs {[each.opts[0] for each in command.params if each.required]}"
 
 
@@ -207,6 +210,7 @@ def routes(upstream):
         ({"PRESET": "ragflow"}, reorders, True),
         ({"PRESET": "open-webui"}, partial(reorders, shape=ragflow), True),
         ({"TAG": "doc"}, partial(reorders, shape=tagged), False),
+        ({"RELABEL": "false"}, reorders, True),
         ({"TENANT_HEADER": "X-Org"}, partial(reorders, tenant_in="X-Tenant-ID"), False),
         ({"TENANT_HEADER": "X-Org"}, partial(reorders, tenant_in="X-Org"), True),
         ({"REFERENCES": "true"}, shortens, False),
@@ -214,6 +218,7 @@ def routes(upstream):
     ],
 )
 def test_the_proxys_variables_and_defaults(upstream, monkeypatch, variables, effect, by_default):
+    monkeypatch.setenv("WEAVER_RELABEL", "true")  # these prompts number their documents
     assert effect(upstream) == by_default
     for name, value in variables.items():
         monkeypatch.setenv(f"WEAVER_{name}", value)

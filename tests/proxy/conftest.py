@@ -17,6 +17,7 @@ def connect(request):
     with ExitStack() as stack:
 
         def client(url, **settings):
+            settings = {"relabel": True, **settings}
             if request.param == "proxy":
                 http = stack.enter_context(TestClient(create_app(url, **settings)))
                 http.counted = lambda name: _total(http.get("/metrics").text, name)

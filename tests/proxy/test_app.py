@@ -24,7 +24,10 @@ REFUSAL = 400, {"error": "unknown field: stream_options"}
 
 @pytest.fixture
 def served():
-    with standin.serving({}) as upstream, TestClient(create_app(upstream.url)) as client:
+    with (
+        standin.serving({}) as upstream,
+        TestClient(create_app(upstream.url, relabel=True)) as client,
+    ):
         yield upstream, client
 
 

@@ -123,7 +123,10 @@ def test_a_request_that_the_engine_refuses_counts_for_nothing(engine):
 
 def test_the_middleware_times_each_arm_and_offers_the_metrics(clock):
     clock.now, registry = (HELD - 2) * HOUR, CollectorRegistry()
-    with standin.serving(standin.sglang()) as server, closing(Middleware(holdout=0.1)) as weaver:
+    with (
+        standin.serving(standin.sglang()) as server,
+        closing(Middleware(holdout=0.1, relabel=True)) as weaver,
+    ):
         registry.register(weaver.collector())
         with weaver.wrap(httpx.Client(base_url=server.url)) as client:
             for hours, documents in [(-2, [A, B, C]), (-1, [B, A, C]), (0.9, [C, B, A])]:

@@ -37,6 +37,7 @@ def running(upstream, *options):
         "--upstream",
         upstream,
         "--port=0",
+        "--relabel",
         *options,
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -267,7 +268,7 @@ def test_shadow_mode_writes_a_trace_that_replays(tmp_path, cli):
     assert (second["id"], second["reported"]) == ("two", {"one": 300})
     report = json.loads(cli("replay", trace, "--json").out)
     assert min(report["policies"]["best"]["saving"], report["forecast"]["saving"]) > 0.2
-    assert report["paste"] == ['weaver serve --upstream "$ENGINE_URL"']
+    assert report["paste"] == ['weaver serve --upstream "$ENGINE_URL" --relabel']
 
 
 @pytest.mark.parametrize(

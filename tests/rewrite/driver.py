@@ -18,13 +18,15 @@ AGENTS = [name for name in WIRES if name != "completions"]
 ALL_ON = {"tool": "search", "references": True, "layout": "chunks_first"}
 
 
-def proxy(tag="doc", **options):
+def proxy(tag="doc", relabel=True, **options):
     """Return a function from a client's body to the upstream's, which accepts it.
 
     Its `last` has that request's `exchange`, its `plan`, its `labels` and the `reason` why it
     passed through or kept its labels. A fault of weaver's fails the test.
+    With `relabel=None` that setting keeps its default.
     """
-    own = ProxySettings(tag=tag, **options)
+    asked = {} if relabel is None else {"relabel": relabel}
+    own = ProxySettings(tag=tag, **asked, **options)
     shared = {name: options[name] for name in options if name in Weaver.__init__.__annotations__}
     weaver = Weaver(**shared)
     rewriter = Rewriter(runtime_of(weaver), own)

@@ -61,8 +61,15 @@ def test_later_calls_begin_as_the_earlier_ones_were_sent(route):
 
 
 @every_wire
-def test_as_sent_changes_nothing_and_names_the_options_that_would_help(route, caplog):
-    send = proxy(tool="search")
+@pytest.mark.parametrize(
+    ("upstream", "named"),
+    [
+        ("http://engine", ["--layout chunks_first.", "--references.", "--tool lookup."]),
+        ((), ["layout='chunks_first'.", "references=True.", "tool='lookup'."]),
+    ],
+)
+def test_as_sent_changes_nothing_and_names_what_would_help(route, caplog, upstream, named):
+    send = proxy(tool="search", upstream=upstream)
     for n, found in enumerate(([A, B], [B, A], [B, A])):
         turns = [f"Why {n}?", [hits(found)], ANSWER, "And?", [hits(found)]]
         for body in (conversation(route, turns[:2]), conversation(route, turns)):
@@ -70,16 +77,16 @@ def test_as_sent_changes_nothing_and_names_the_options_that_would_help(route, ca
     send(conversation(route, ["Why?", [hits([A, B])]], "lookup"), route)
     assert send.rewriter.advice.options == {advice.LAYOUT: 3, advice.REFERENCES: 3, advice.TOOL: 1}
     options = [record.message.rpartition("Use ")[2] for record in caplog.records]
-    assert options == ["--layout chunks_first.", "--references.", "--tool lookup."]
+    assert options == named
 
 
 def test_a_steady_reason_is_logged_once_but_not_for_an_applications_side_requests(caplog):
-    blind, seeing = proxy(), proxy()
+    blind, seeing = proxy(upstream="http://engine"), proxy()
     seeing(chat(tagged([A, B])))
     for send in (blind, seeing) * 50:
         send(chat("Give this chat a title."))
     (record,) = caplog.records
-    assert "--tag or --tool" in record.message
+    assert "Use --auto, or else --tag, --split or --tool" in record.message
 
 
 def test_documents_that_never_recur_stop_moving_and_start_again_when_they_do():

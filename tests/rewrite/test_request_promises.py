@@ -20,7 +20,8 @@ USERS = "Ann", "Bob"
 DOCUMENTS = [town(name) for name in NAMES[:5]]
 FIXED = " ".join(
     [
-        *(layout.ASK, layout.TOLD, layout.POINTER, key_line({"": "0"}), "Above content"),
+        *(layout.ASK, layout.TOLD, layout.POINTER, "Above content"),
+        *(key_line({"": "0"}), key_line({"1": "0", "2": "1"})),
         "Given in full earlier in this conversation. It begins",
     ]
 )

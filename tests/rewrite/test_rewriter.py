@@ -199,7 +199,7 @@ def test_the_documents_are_the_same_or_the_prompt_is_untouched(shape, documents)
 
 
 def test_the_sample_in_the_docs():
-    (sample,) = blocks(ROOT / "docs" / "guides" / "proxy.md", "json")
+    (sample,) = blocks(ROOT / "docs" / "guides" / "finding.md", "json")
     assert proxy()(sample.encode()) == {"messages": json.loads(sample)["messages"]}
 
 

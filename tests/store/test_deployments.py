@@ -105,7 +105,7 @@ def test_a_request_leaves_a_replica_that_hangs(monkeypatch):
     with (
         replica() as one,
         replica() as other,
-        TestClient(create_app([one.url, other.url])) as client,
+        TestClient(create_app([one.url, other.url], relabel=True)) as client,
     ):
         client.post(CHAT, json=chat(webui([A, B])))
         (one if one.seen else other).routes = {"*": (200, {"hung": True}, 8)}

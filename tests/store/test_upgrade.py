@@ -17,6 +17,7 @@ from weaver.store import entries
 
 CHAT = "/v1/chat/completions"
 STATE = FIXTURES / "proxy-state-v1.jsonl"
+OPTIONS = {"tag": "doc", "references": True, "relabel": True}
 ANN = {"Authorization": "Bearer ann", "X-Tenant-ID": "acme"}
 
 
@@ -26,7 +27,7 @@ def sent(tmp_path):
     store = shutil.copy(STATE, tmp_path / "state")
     with (
         standin.serving({CHAT: (200, {})}) as upstream,
-        TestClient(create_app(upstream.url, tag="doc", references=True, store=store)) as client,
+        TestClient(create_app(upstream.url, store=store, **OPTIONS)) as client,
     ):
         errors = errors_of(client)
 
