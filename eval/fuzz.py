@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
-from weaver.formats.transcript import Turn
-from weaver.rewrite.finders import PRESETS, fields, lists
+from weaver.formats.transcript import Call, Mark, Transcript, Turn
+from weaver.rewrite.finders import PRESETS, Finders, fields, lists
 from weaver.rewrite.finders.finder import Finder, UnclearError
 from weaver.rewrite.finders.runs import with_run
 from weaver.rewrite.finders.split import Split
@@ -21,6 +21,7 @@ from weaver.rewrite.finders.tags import Tags
 from weaver.rewrite.finders.views import View
 from weaver.rewrite.labels import Labels, numbers_in
 from weaver.rewrite.text import joined, turn_parts
+from weaver.settings import ProxySettings
 
 CHUNKS = [
     *("<doc>", "</doc>", "<doc", '<doc id="', "<context>", "</context>", '<source id="1">', "a="),
@@ -28,12 +29,36 @@ CHUNKS = [
     *("\n------\n", "[CONTEXT 0]:\n", "\n[END CONTEXT 0]", "[CONTEXT 1]:\n", "\n[END CONTEXT 1]"),
     *("<doc>x</doc>", '{"a":"b"},', '"x",', '"a":', *"\n \"'<>=[]{},\\"),
 ]
+STRUCTURES = [
+    *('{"a":"b"}', '{"id":1,"t":"b"}', '{"id":2,"t":"c"}', '"},{"text":"', '[{"text":"', '"}]'),
+    *(
+        "['a', ",
+        "'b']",
+        '["it\'s", ',
+        "[D(t='a'), ",
+        "{'t': 'b'}",
+        "\\n",
+        "\ud83d",
+        "```",
+        "\n---\n",
+    ),
+    *("[1] a\n", "[2] b\n", "[3] ", "Score: 0.5\n", "Title: t\n", "END", "\n\n", "<doc>x</doc>"),
+    *"\n \"'[]{},\\-",
+]
 FIELDS = [
     *("score", "Score: ", " rank=", "page", "id", "date", "2024-01-", "1 May 2024", "May 1, "),
     *("0.9", "12:30", "年", "%", "e", "a", "A", "1", *"\n\t \"'=:,.-_/{}|"),
 ]
 DIGITS = ["123456", "654321", "12345", "1", "\u0662", "\\u", "\\u0031", *"-~ [],.a"]
-SPLITS = [r"\n-+\n", *(each for preset in PRESETS.values() for each in preset.splits)]
+OWN_SPLITS = [
+    *(r"\n-+\n", r"^\[(?P<label>\d+)\] |(?P<end>END)", r"^(?=\[(?P<label>\d+))", r"^Title: "),
+    *(r"\n\n|(?P<end>END)", r"^(?P<text>\[(?P<label>\d)\].*)", r"Title: (?=(?P<text>.*))"),
+]
+SPLITS = [*OWN_SPLITS, *(each for preset in PRESETS.values() for each in preset.splits)]
+NAMED = [
+    Finders(ProxySettings(tool=("search",), tag=("doc",), split=tuple(splits)))
+    for splits in ([], OWN_SPLITS[:1], OWN_SPLITS[1:2])
+]
 FINDERS: list[Finder] = [
     *(Split(each, fill) for each in SPLITS for fill in (False, True)),
     *map(Tags, ("doc", "doc@id", *PRESETS["open-webui"].tags)),
@@ -52,9 +77,51 @@ def turns_with_runs(piece: str) -> Iterator[tuple[str, Turn]]:
                     yield text, with_run(Turn("user", (text,)), View.of(text), found)
 
 
+def results_with_runs(texts: Sequence[str]) -> Iterator[Turn]:
+    """Yield what is found in a named tool's result, which has those text parts."""
+    parts = tuple(part for text in texts for part in (Mark.BREAK, text))[1:]
+    prompt = Transcript(0, "", (Turn("tool", parts, call=Call("search")),))
+    return (finders.find(prompt, {})[0].turns[0] for finders in NAMED)
+
+
+def wrapped(piece: str) -> list[str]:
+    return [json.dumps(value) for value in (piece, {"r": piece}, [{"text": piece}] * 2)]
+
+
+def breaks_json(chance: random.Random) -> str | None:
+    """Return a result in JSON that is JSON no more, once it is reversed and shortened."""
+    piece = "".join(chance.choices(STRUCTURES, k=chance.randint(1, 8)))
+    for text in wrapped(piece):
+        for turn in results_with_runs([text]):
+            if turn.run is None or not (turn.run.escaped or lists.is_json(text)):
+                continue
+            documents = tuple(each._replace(short='"\\\n') for each in turn.run.documents)
+            run = turn.run.choose(order=tuple(reversed(range(len(documents)))))
+            try:
+                json.loads(joined(turn_parts(turn._replace(run=run._replace(documents=documents)))))
+            except ValueError:
+                return text
+    return None
+
+
+def loses_parts(chance: random.Random) -> str | None:
+    """Return a result's parts if they are not written as they came."""
+    texts = ["".join(chance.choices(STRUCTURES, k=chance.randint(0, 3))) for _ in range(4)]
+    for turn in results_with_runs(texts):
+        written = (each if isinstance(each, str) else "\0" for each in turn_parts(turn))
+        if "".join(written).split("\0") != texts:
+            return "\0".join(texts)
+    return None
+
+
+def read_structures(text: str) -> object:
+    results = (turn for each in (text, *wrapped(text)) for turn in results_with_runs([each]))
+    return list(turns_with_runs(text)), list(results)
+
+
 def loses_text(chance: random.Random) -> str | None:
     """Return a random text if it is not written as it came, or loses something when reversed."""
-    piece = "".join(chance.choices(CHUNKS, k=chance.randint(1, 12)))
+    piece = "".join(chance.choices(chance.choice((CHUNKS, STRUCTURES)), k=chance.randint(1, 12)))
     for text, turn in turns_with_runs(piece):
         if joined(turn_parts(turn)) != text:
             return text
@@ -72,7 +139,8 @@ def read_fields(markup: str) -> object:
     values = [fields.in_markup(markup), fields.in_markup(markup.replace("1", "2"))]
     names = chain(map(fields.is_naming, values[0]), [fields.is_label(markup)])
     is_sorted = fields.is_sorted([markup, markup], values)
-    return is_sorted, list(names), fields.without_scores(markup), fields.overlap(markup, markup)
+    scores = fields.scores((markup,)), fields.unscored((markup,))
+    return is_sorted, list(names), scores, fields.overlap(markup, markup)
 
 
 def read_labels(text: str) -> object:
@@ -80,9 +148,10 @@ def read_labels(text: str) -> object:
     return mapped, LABELS.settled(text, 0), LABELS.is_miscited(text, text), numbers_in([text])
 
 
-RESULTS = (loses_text,)
+RESULTS = loses_text, loses_parts, breaks_json
 TIMED: dict[str, tuple[Sequence[str], Callable[[str], object]]] = {
     "the finders": (CHUNKS, lambda text: list(turns_with_runs(text))),
+    "the structures": (STRUCTURES, read_structures),
     "a document's fields": (FIELDS, read_fields),
     "the labels": (DIGITS, read_labels),
 }

@@ -30,8 +30,8 @@ from weaver.formats.wire import (
 _REASONING = "reasoning", "reasoning_content", "thinking"
 _GATEWAYS_THOUGHTS = "thinking_blocks", "reasoning_details"
 """Where a gateway keeps Claude's signed thinking."""
-_CITES = re.compile(r"(?i)citation|\bcit(?:e|ing)|cohere|command-?[ar]")
-"""Cohere's templates ask for citations of their own accord."""
+_CITES = re.compile(r"(?i)citation|(?:\b|(?<=\\[nrt]))cit(?:e|ing)|cohere|command-?[ar]")
+"""It reads JSON, with its escapes. Cohere's templates ask for citations of their own accord."""
 
 
 class Chat(WireFormat):
@@ -137,9 +137,10 @@ def _documents(body: Json) -> Turn | None:
     if not body.get("documents"):
         return None
     text = as_json(body["documents"])
-    instructions = (each for each in objects(body["messages"]) if each.get("role") in INSTRUCTING)
+    asking = *INSTRUCTING, "user"
+    messages = (each for each in objects(body.get("messages")) if each.get("role") in asking)
     options = {name: body[name] for name in body if name not in ("messages", "documents", "tools")}
-    if _CITES.search(as_json([options, *instructions])):
+    if _CITES.search(as_json([options, *messages])):
         return Turn("system", (Opaque(text),))
     return Turn("system", (text,), paths=(("documents",),), listed=True)
 

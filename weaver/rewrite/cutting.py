@@ -7,6 +7,7 @@ from typing import Any
 from weaver.core.cuts import Cuts
 from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn, words_of
 from weaver.planner.excerpts import Excerpts, of_questions
+from weaver.rewrite.finders.lists import is_json
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.recall import questions
 from weaver.settings import Settings
@@ -85,12 +86,12 @@ def cut_in_place(run: Run, excerpts: Excerpts | None, settings: Settings) -> Cut
 
 
 def cuttable_texts(run: Run) -> list[str]:
-    """Return "" for a pointer, for documents that stay together, and where there is no text."""
+    """Return "" for a pointer, for documents that stay together, and where there is no prose."""
     texts = []
     for group in run.groups():
         document = run.documents[group[0]]
         is_whole = len(group) == 1 and document.short is None
-        has_text = not isinstance(document.text, Hashed)
+        has_text = not (isinstance(document.text, Hashed) or is_json(document.text))
         texts += [document.text if is_whole and has_text else ""] * len(group)
     return texts
 

@@ -148,7 +148,7 @@ def _by_structure(text: str, parts: Sequence[Span]) -> Found | None:
     if found and found.outer and found.outer[1] - found.outer[0] > len(text) / 2:
         return found
     check_count(len(parts))
-    spans = records.passages(parts)
+    spans = records.passages([(start, end) for start, end in parts if text[start:end].strip()])
     if len(spans) < 2:
         return None
     return Found(records.with_labels(text, records.records(text, spans)))

@@ -47,6 +47,8 @@ class Found(NamedTuple):
     """How many times the extents go through the same documents."""
     echoes: tuple[Span, ...] = ()
     """Where their labels stand again, after them and within `outer`."""
+    unechoed: Span | None = None
+    """What `outer` is without those."""
     may_part_scores: bool = False
     """Whether a score may leave its document's header, for a line after them all."""
     guessed: bool = False

@@ -25,18 +25,20 @@ from weaver.rewrite.finders.views import STRING
 _DEPTH = 3
 """Objects that may lie around a list."""
 _FALSE_STARTS = 16
-"""Brackets that turn out not to start JSON, beyond one for each value that is found."""
+"""Brackets that turn out not to start JSON. Each costs a pass over the text."""
 
 _decode = json.JSONDecoder(parse_int=float).raw_decode  # a very long integer is slow to convert
 _START = re.compile(r"\s*+(?:\{\s*+[\"}]|\[\s*+[\"{\[\]])")
-_OPENING = re.compile(r'\{\s*+"|\[\s*+["{]')
+_OPENING = re.compile(r'\{\s*+"|(?:\[\s*+){1,4}+["{]')
 _PUNCTUATION = re.compile(r"[\s,:]*+")
 _VALUE = re.compile(rf"(?<!\\)({STRING})(\s*+:\s*+({STRING}|[-\d][\d.eE+-]*+)?)?")
 """A string; or a name, with its value if that is a string or a number."""
-_WRAPPER = re.compile(r'"[\]}\s]*+,[\s\w"{\[:,]{0,80}"')
-"""What stands between two objects that are each in a string of their own."""
+_WRAPPER = re.compile(r'"[\]}\s]*+,\s*+([\s\w"{\[:,]{0,80}?")(?=\{)')
+"""What stands between two objects that are each in a string of their own. Its group opens one."""
 
-_PYTHON_OPENING = re.compile(r"\[\s*+(?:\(?\w++\(\w++=|\{?')")
+_PYTHON_OPENING = re.compile(rf"\[\s*+(?:\(?\w++\(\w++=|\{{'|(?:{STRING}, ){{0,16}}+')")
+"""A string that has an apostrophe is written in double quotation marks."""
+_ANOTHER_LIST = re.compile(r"[:=,] ?[\[(]")
 _PYTHON_ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"""
 _PYTHON_TOKEN = re.compile(
     rf"""'(?:[^'\\\n\r\0]++|{_PYTHON_ESCAPE})*+'|"(?:[^"\\\n\r\0]++|{_PYTHON_ESCAPE})*+"|"""
@@ -56,8 +58,15 @@ def is_json(text: str) -> bool:
 
 
 def any_list(text: str) -> Found | None:
-    found = json_list(text) or python_list(text)
+    """A list in one notation may be a part of a document in the other."""
+    is_only_json = is_json(text) and not _PYTHON_OPENING.match(text)
+    readings = json_list(text), None if is_only_json else python_list(text)
+    found = max(filter(None, readings), key=_reach, default=None)
     return found and records.with_echoes(text, found)
+
+
+def _reach(found: Found) -> int:
+    return found.extents[-1].end - found.extents[0].start
 
 
 def json_list(text: str) -> Found | None:
@@ -75,7 +84,13 @@ def json_list(text: str) -> Found | None:
         extents = _items(text, row)
         outer = records.fenced(text, row[0].start, row[-1].end)
         return Found(extents, outer, Coding.JSON) if extents else None
-    return _in_value(text, longest) if longest else None
+    if longest is None:
+        return None
+    found = _in_value(text, longest)
+    others = (each.value for each in values if each is not longest)
+    sizes = {len(each) for each in others if isinstance(each, list)}
+    is_column = found is not None and len(found.extents) in sizes
+    return found._replace(pinned=True) if found and is_column else found
 
 
 def _length(member: _Member) -> int:
@@ -93,8 +108,8 @@ def _values(text: str) -> Iterator[_Member]:
             tries -= 1
         else:
             yield _Member(None, value, opening.start(), at)
-            check_count(tries - _FALSE_STARTS)
-            tries += 1 if text.startswith('"', at) else 0  # its wrapper is the next false start
+            wrapper = _WRAPPER.match(text, at)
+            at = wrapper.end() if wrapper else at
 
 
 def _rows(text: str, values: list[_Member]) -> Iterator[list[_Member]]:
@@ -102,13 +117,21 @@ def _rows(text: str, values: list[_Member]) -> Iterator[list[_Member]]:
 
     def separator(pair: tuple[_Member, _Member]) -> str | None:
         gap = text[pair[0].end : pair[1].start]
-        fits = not has_words(gap) or _WRAPPER.fullmatch(gap)
+        fits = not has_words(gap) or _is_wrapper(text, *pair)
         return gap if fits and all(isinstance(each.value, dict) for each in pair) else None
 
     for gap, group in groupby(pairwise(values), separator):
         pairs = list(group)
         if gap is not None:
             yield [pairs[0][0], *(other for _, other in pairs)]
+
+
+def _is_wrapper(text: str, one: _Member, other: _Member) -> bool:
+    """Both must open alike. A field that differs, such as an id, would not move with its object."""
+    wrapper = _WRAPPER.match(text, one.end, other.start + 1)
+    if wrapper is None or wrapper.end() != other.start:
+        return False
+    return text.endswith(wrapper[1], 0, one.start)
 
 
 def _in_value(text: str, value: _Member) -> Found | None:
@@ -142,7 +165,9 @@ def _items(text: str, members: list[_Member]) -> tuple[Extent, ...]:
 
 
 def python_list(text: str) -> Found | None:
-    """Find what `str` makes of a list of strings, dictionaries or objects."""
+    """Find what `str` makes of a list of strings, dictionaries or objects. Another list beside it
+    may be a column of the same table, and then their order stays.
+    """
     opening = _PYTHON_OPENING.search(text)
     if opening is None:
         return None
@@ -166,7 +191,9 @@ def python_list(text: str) -> Found | None:
             start = token.end()
         if depth == 0:
             outer = records.fenced(text, opening.start(), token.end())
-            return Found(records.with_labels(text, extents), outer, Coding.PYTHON)
+            around = text[: opening.start()], text[token.end() :]
+            pinned = any(map(_ANOTHER_LIST.search, around))
+            return Found(records.with_labels(text, extents), outer, Coding.PYTHON, pinned)
     return None
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
 from weaver.rewrite.finders.finder import Extent, Found, Span, counts_up
@@ -23,6 +23,8 @@ _LEAD = re.compile(
 _NUMBER = re.compile(r"(?<![\d.])\d{1,9}+(?!\.?\d)")
 _BEFORE_NUMBER = 6
 _LONGEST_HEADER = 2000
+_BEFORE_ECHO = 200
+"""Characters, enough for a heading. A list further on is about something else."""
 
 
 class Line(NamedTuple):
@@ -54,11 +56,14 @@ def _line(text: str, start: int, end: int) -> Line:
 
 def last_count(starts: Sequence[int], numbers: Sequence[str]) -> int | None:
     """Return the index of the head at which the numbers last begin again. Earlier ones must be
-    short, as samples are. Otherwise a document has a numbered list of its own.
+    short, as samples are, and no longer than the later. Otherwise a document has a numbered list
+    of its own.
     """
     again = [n for n in range(1, len(numbers)) if numbers[n] == numbers[0] != numbers[n - 1]]
     first = max(again, default=0)
-    if any(other - one > 2 * PASSAGE for one, other in pairwise(starts[:first])):
+    sample = max((other - one for one, other in pairwise(starts[:first])), default=0)
+    real = max((other - one for one, other in pairwise(starts[first:])), default=sample)
+    if sample > min(real, 2 * PASSAGE):
         return None
     return first if counts_up(list(numbers[first:])) else None
 
@@ -158,15 +163,22 @@ def with_echoes(text: str, found: Found) -> Found:
     if len(labels) < 2:
         return found
     start, end = found.outer or (found.extents[0].start, found.extents[-1].end)
-    numbered = [line for line in lines_of(text, end, len(text)) if line.number][: len(labels)]
+    numbered = list(islice(filter(_has_number, lines_of(text, end, len(text))), len(labels)))
     is_list = all(not text[one.end : other.start].strip() for one, other in pairwise(numbered))
     if [line.number for line in numbered] != labels or not is_list:
+        return found
+    if numbered[0].start - end > _BEFORE_ECHO:
         return found
     if not all(line.lead.endswith("[0]") for line in numbered):  # "1." may start an instruction
         return found
     places = (text.rindex(line.number, line.start, line.value) for line in numbered)
     echoes = tuple((at, at + len(label)) for at, label in zip(places, labels, strict=True))
-    return found._replace(echoes=echoes, outer=fenced(text, start, numbered[-1].end))
+    outer = fenced(text, start, numbered[-1].end)
+    return found._replace(echoes=echoes, outer=outer, unechoed=found.outer)
+
+
+def _has_number(line: Line) -> bool:
+    return bool(line.number)
 
 
 def fenced(text: str, start: int, end: int) -> Span:

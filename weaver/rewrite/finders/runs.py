@@ -1,6 +1,5 @@
 """From the offsets that a finder gives to a turn with a run of documents."""
 
-import ast
 import json
 import re
 from bisect import bisect_left, bisect_right
@@ -58,6 +57,8 @@ def part_spans(turn: Turn) -> list[Span]:
 
 def with_run(turn: Turn, view: View, found: Found) -> Turn:
     """The view is of all the turn's text parts, joined."""
+    if turn.role == "user" and found.echoes:  # the list may be the user's, such as a quiz's
+        found = found._replace(echoes=(), outer=found.unechoed)
     text = view.raw
     parts = _Parts(turn.before, text)
     documents, is_sorted = _documents(view.text, found)
@@ -206,6 +207,6 @@ def _decoded(written: str, coding: Coding) -> str:
     if coding is Coding.PLAIN:
         return written
     if coding is Coding.PYTHON:
-        return str(ast.literal_eval(written))
+        return written[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
     value = json.loads(written)
     return value if isinstance(value, str) else "\n".join(block["text"] for block in value)

@@ -1,7 +1,7 @@
 """Documents whose starts a pattern matches."""
 
 import re
-from itertools import islice, takewhile
+from itertools import islice, pairwise
 
 from weaver.errors import SettingsError
 from weaver.rewrite.finders import records
@@ -15,8 +15,8 @@ from weaver.rewrite.finders.finder import (
 )
 
 _GROUPS = "label", "text", "end"
-_SAMPLES = 8
-"""Heads that may stand in instructions, beyond the limit on documents."""
+_MOST_MATCHES = MAX_DOCUMENTS + 8
+"""Samples and ends count too."""
 
 
 class Split:
@@ -41,7 +41,9 @@ class Split:
         self._may_separate = may_separate
 
     def __call__(self, text: str) -> Found | None:
-        matches = list(islice(self._pattern.finditer(text), MAX_DOCUMENTS + _SAMPLES))
+        matches = list(islice(self._pattern.finditer(text), _MOST_MATCHES))
+        if len(matches) == _MOST_MATCHES:
+            raise UnclearError("too_many")
         heads = [each for each in matches if not _has(each, "end")]
         check_count(len(heads) - 1)
         heads = _after_samples(heads)
@@ -52,15 +54,14 @@ class Split:
         else:
             ends = (each for each in matches if _has(each, "end") and each.end() >= heads[0].end())
             end = next((each.start() for each in ends), len(text) if self._fill else None)
-            inside = takewhile(lambda head: end is None or head.start() < end, heads)
-            extents = self._headed(text, list(inside), end)
+            extents = self._headed(text, _before_end(text, heads, end), end)
         check_count(len(extents))
         if "label" in self._pattern.groupindex and extents:
             extents = records.with_labels(text, extents)
         return records.with_echoes(text, Found(extents, may_part_scores=True)) if extents else None
 
     def _whole(self, text: str, heads: list[re.Match[str]]) -> tuple[Extent, ...]:
-        if not all(_has(head, "text") for head in heads):
+        if not all(map(_is_whole, heads)):
             raise UnclearError("ambiguous")
         extents = tuple(
             Extent(head.start(), *head.span("text"), head.end(), _labels(head)) for head in heads
@@ -78,8 +79,9 @@ class Split:
         if separates and self._fill:
             starts.insert(0, 0)
         stop = len(text) if end is None else end
-        firsts = (next(records.lines_of(text, start, stop), None) for start in starts)
-        starts = sorted({line.start for line in firsts if line})
+        spans = pairwise([*starts, stop])
+        firsts = (next(records.lines_of(text, *span), None) for span in spans)
+        starts = [line.start for line in firsts if line]
         if not starts:
             return ()
         if len(starts) < len(heads) and not separates:
@@ -98,12 +100,32 @@ def _labels(head: re.Match[str]) -> tuple[tuple[int, int], ...]:
     return (head.span("label"),) if _has(head, "label") else ()
 
 
+def _is_whole(head: re.Match[str]) -> bool:
+    """Tell whether the match holds its text, and any label apart from that."""
+    if not _has(head, "text"):
+        return False
+    spans = sorted([head.span("text"), *_labels(head)])
+    offsets = [head.start(), *(at for span in spans for at in span), head.end()]
+    return offsets == sorted(offsets) and head.start() < head.end()
+
+
+def _before_end(text: str, heads: list[re.Match[str]], end: int | None) -> list[re.Match[str]]:
+    """A header after the end shows that what looked like the end may be a document's own words."""
+    inside = [head for head in heads if end is None or head.start() < end]
+    if not all(_is_separator(text, head) for head in heads[len(inside) :]):
+        raise UnclearError("ambiguous")
+    return inside
+
+
 def _after_samples(heads: list[re.Match[str]]) -> list[re.Match[str]]:
     if not heads or "label" not in heads[0].re.groupindex:
         return heads
     labels = [head["label"] or "" for head in heads]
     first = records.last_count([head.start() for head in heads], labels)
     if first is None:
+        raise UnclearError("labels")
+    is_repeated = len(set(labels[first:])) < len(labels[first:])
+    if is_repeated and "text" not in heads[0].re.groupindex:  # as by a list within a document
         raise UnclearError("labels")
     return heads[first:]
 
@@ -116,7 +138,7 @@ def _is_separator(text: str, head: re.Match[str]) -> bool:
 def _after_head(extent: Extent, head: re.Match[str]) -> Extent:
     """What the pattern matches is never part of the text."""
     labels = _labels(head)
-    if labels and not extent.start <= labels[0][0] < labels[0][1] <= min(head.end(), extent.end):
+    if labels and not extent.start <= labels[0][0] < labels[0][1] <= extent.end:
         raise UnclearError("labels")
-    start = min(max(extent.text, head.end()), extent.end)
+    start = min(max(extent.text, head.end(), *(end for _, end in labels)), extent.end)
     return extent._replace(text=start, text_end=max(extent.text_end, start), labels=labels)

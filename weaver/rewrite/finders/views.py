@@ -42,25 +42,31 @@ class View(NamedTuple):
 
 def inner(text: str) -> View | None:
     """Look into a result that is mostly JSON in strings, or nearly all one string."""
-    if not (_WRAPPED.match(text) and 0 < text.count("\\") <= _MOST_ESCAPES):
+    if not (_WRAPPED.match(text) and text.count("\\") <= _MOST_ESCAPES):
         return None
     try:
         value = json.loads(text, parse_int=float)
     except (ValueError, RecursionError):
         return None
     strings = [each.span() for each in _STRING.finditer(text)]
+    if not strings:
+        return None
     nested = (end - start for start, end in strings if _HOLDS_JSON.match(text, start))
-    if sum(nested) > len(text) / 2:
+    if not isinstance(value, str) and sum(nested) > len(text) / 2:
         return _unescaped(text, 0, len(text))
     start, end = max(strings, key=lambda span: span[1] - span[0])
     is_alone = end - start > _NEARLY_ALL * len(text) and not _has_several(value)
     return _unescaped(text, start + 1, end - 1) if is_alone else None
 
 
-def _has_several(value: object) -> bool:
+def _has_several(value: object, depth: int = 4) -> bool:
     """Tell whether it is or holds a list of hits, of which one may just be long."""
-    members = value.values() if isinstance(value, dict) else [value]
-    return any(isinstance(each, list) and len(each) > 1 for each in members)
+    if isinstance(value, list) and len(value) > 1:
+        return True
+    if not (depth and isinstance(value, dict | list)):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return any(_has_several(each, depth - 1) for each in members)
 
 
 def _unescaped(raw: str, start: int, end: int) -> View:
