@@ -13,6 +13,11 @@ WITNESSES = 8
 """Conversations that must each show new passages in another order than an earlier one had."""
 _EDGES = 3
 """Times that a first or a last passage must have stood elsewhere too."""
+_MIXED = 0.25
+_MOVED_ENDS = 0.1
+"""Of the requests whose passages have come for another question, the shares in which that must
+have been in other company, and in which an end must have moved. Enough traffic of any kind has a
+few accidents, so a count alone proves nothing."""
 _JOINS = 8
 """Cuts from which the joiner is taken."""
 _GAPS = 16
@@ -56,10 +61,16 @@ class Evidence:
     stage: Stage = Stage.UNUSABLE
     witnesses: set[int] = field(default_factory=set)
     _passages: set[int] = field(default_factory=set)
+    _asked_anew: int = 0
+    _mixed: int = 0
     _opens: int = 0
     _closes: int = 0
     _between: Counter[str] = field(default_factory=Counter)  # gaps between documents
     _inside: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def _mixes(self) -> bool:
+        return self._mixed >= _MIXED * self._asked_anew
 
     def reach(self, stage: Stage) -> None:
         self.stage = max(self.stage, stage)
@@ -67,6 +78,8 @@ class Evidence:
     def add(self, compared: Compared, passages: set[int], conversation: int) -> None:
         """Of the items that were compared, only `passages` are long enough to prove a ranking."""
         ranked = compared.ranked & passages
+        self._asked_anew += compared.asked_anew
+        self._mixed += compared.mixed
         self._opens += compared.opens
         self._closes += compared.closes
         if len(self.witnesses) < WITNESSES and ranked - self._passages:
@@ -75,7 +88,7 @@ class Evidence:
             self.witnesses.add(conversation)
         self.reach(Stage.RECURS if compared.recur else Stage.NEW)
         if compared.flip:
-            self.reach(Stage.RANKED if ranked else Stage.FLIPS)
+            self.reach(Stage.RANKED if ranked and self._mixes else Stage.FLIPS)
 
     def add_breaks(self, stretch: Stretch, breaks: dict[int, Break]) -> None:
         self._between = _with(self._between, gaps_of(stretch, breaks, Break.BOUNDARY))
@@ -83,11 +96,12 @@ class Evidence:
 
     def proof(self, told: Proof | None, needs_joiner: bool) -> Proof | None:
         """What another worker has `told` stands, and this one's evidence adds to it."""
-        if told is None and len(self.witnesses) < WITNESSES:
+        if told is None and (len(self.witnesses) < WITNESSES or not self._mixes):
             return None
         told = told or Proof(opens=False, closes=False)
-        opens = told.opens or self._opens >= _EDGES
-        closes = told.closes or self._closes >= _EDGES
+        enough = max(_EDGES, _MOVED_ENDS * self._asked_anew)
+        opens = told.opens or self._opens >= enough
+        closes = told.closes or self._closes >= enough
         proof = told._replace(opens=opens, closes=closes)
         if self._between.total() >= _JOINS:
             joiner = likeliest(self._between)

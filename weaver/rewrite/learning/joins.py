@@ -93,7 +93,7 @@ class Joins:
             below = self._link(stretch.onwards[index], stretch.lines[index - 1])
             if above is below is _Link.SAME:
                 breaks[index] = Break.INSIDE
-            elif {above, below} in _SHOWN and _may_end(stretch, index, above is _Link.NEW):
+            elif {above, below} in _SHOWN and _may_end(stretch, index, above is below):
                 breaks[index] = Break.BOUNDARY if above is below else Break.LIKELY
         return breaks
 
@@ -121,12 +121,12 @@ class Joins:
         return _Link.VARIED if edge.has_varied or edge.neighbour != neighbour else _Link.SAME
 
 
-def _may_end(stretch: Stretch, index: int, is_new: bool) -> bool:
+def _may_end(stretch: Stretch, index: int, is_proven: bool) -> bool:
     """A short line that ends no sentence may be wrapped, or the heading of what follows."""
     start, end = stretch.spans[index - 1]
     if end - start >= ENOUGH or _ENDS_SENTENCE.search(stretch.text, max(start, end - 5), end):
         return True
-    return not is_new and stretch.gap(index).count("\n") > 1
+    return is_proven and stretch.gap(index).count("\n") > 1
 
 
 def gaps_of(stretch: Stretch, breaks: dict[int, Break], kind: Break) -> list[str]:

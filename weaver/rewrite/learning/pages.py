@@ -2,20 +2,14 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from weaver.rewrite.finders.records import PASSAGE, Line, lines_of
-from weaver.rewrite.learning.sightings import Sightings
+from weaver.rewrite.finders.records import Line, lines_of
 
 MAX_LINES = 1000
 _LINES_OF_CODE = 100
 """More are not read, unless they are prose."""
-_COMMON = 0.04
-"""The share of conversations from which a line that keeps its place is a template's."""
-_PERVASIVE = 0.8
-"""A short line that comes nearly as often as the template is markup, wherever it stands."""
 _SYMBOLS = "{}[]()<>=;_\\/|"
 _SAMPLE = 4000
 
@@ -33,6 +27,7 @@ def is_prose(text: str) -> bool:
 
 class Page(NamedTuple):
     text: str
+    group: bytes
     lines: list[Line]
     wholes: list[int]
     """A hash of each line."""
@@ -48,7 +43,7 @@ class Page(NamedTuple):
             lines = []
         wholes = [hashed(group, text[line.start : line.end]) for line in lines]
         leads = {lead: hashed(group, lead + "\n") for lead in {line.lead for line in lines} if lead}
-        return cls(text, lines, wholes, [leads.get(line.lead, 0) for line in lines])
+        return cls(text, group, lines, wholes, [leads.get(line.lead, 0) for line in lines])
 
     def items(self) -> list[int]:
         """Return the hashes, each in the place where it comes last."""
@@ -56,16 +51,6 @@ class Page(NamedTuple):
             item for pair in zip(self.leads, self.wholes, strict=True) for item in pair if item
         ]
         return list(dict.fromkeys(reversed(every)))[::-1]
-
-    def with_template(self, sightings: Sightings, group: bytes, told: Iterable[int]) -> "Page":
-        """Other workers have `told` of some lines."""
-        rates = sightings.rates(group, self.items())
-        steady = {item for item, (rate, stays) in rates.items() if stays and rate >= _COMMON}
-        least = _PERVASIVE * min((rates[item][0] for item in steady), default=1)
-        pairs = zip(self.lines, self.wholes, strict=True)
-        short = {*self.leads, *(whole for line, whole in pairs if line.end - line.start < PASSAGE)}
-        markup = {item for item, (rate, _) in rates.items() if rate >= least and item in short}
-        return self._replace(template=frozenset((*steady, *markup, *told)))
 
     def mark(self, index: int) -> int:
         """Return the hash by which a line is the template's, or 0. Beyond the text it is 1."""

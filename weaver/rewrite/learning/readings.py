@@ -17,6 +17,8 @@ _TRIED = 3
 """Tags, leads and stretches of bare text: so many of each."""
 _CLOSING = re.compile(r"</([^\W\d][\w.:-]{0,63}+)>")
 _INNER_TAG = re.compile(r"</?[^\W\d][^<>]{0,2000}+>")
+_NEAR = 4
+"""Lines between two leads of one header."""
 _SHADOWED = 0.6
 """A reading is dropped if a more exact one covers so much of it."""
 
@@ -67,17 +69,19 @@ def structured(text: str, parts: Sequence[Span]) -> Reading | None:
     return _framed(Reading(Kind.PARTS, "", found)) if found and _are_passages(found) else None
 
 
-def readings(page: Page, listed: Reading | None) -> Iterator[Reading]:
+def readings(page: Page | None, listed: Reading | None) -> Iterator[Reading]:
     """Yield the more exact first. `listed` is what `structured` gave."""
+    if page is None:
+        yield from [listed] if listed else []
+        return
     taken: list[Span] = []
     for reading in _candidates(page, listed):
         start, end = reading.span
         shared = (min(end, other[1]) - max(start, other[0]) for other in taken)
         if all(each < _SHADOWED * (end - start) for each in shared):
             # A lead that the documents have of their own must not hide their bare join.
-            taken += (
-                [reading.span] if reading.kind < Kind.HEADED or _is_tight(page, reading) else []
-            )
+            if reading.kind < Kind.HEADED or _is_tight(page, reading):
+                taken.append(reading.span)
             yield reading
 
 
@@ -145,11 +149,11 @@ def _headed(page: Page) -> Iterator[tuple[Kind, str, list[Span]]]:
         if page.leads[index] in page.template:
             places[line.lead].append(index)
     rows = [_after_samples(page, row) for row in places.values() if len(row) > 1]
-    rows = [row for row in rows if len(row) > 1]
-    rows.sort(key=lambda row: (not _starts_record(page, row, rows), not page.lines[row[0]].number))
-    for row in rows[:_TRIED]:
-        if _starts_record(page, row, rows):
-            yield _footed(page, row) or _with_heads(page, row)
+    by_first = {row[0]: row for row in rows if len(row) > 1}
+    heads = [row for row in by_first.values() if _starts_record(row, by_first)]
+    heads.sort(key=lambda row: not page.lines[row[0]].number)
+    for row in heads[:_TRIED]:
+        yield _footed(page, row) or _with_heads(page, row)
 
 
 def _after_samples(page: Page, row: list[int]) -> list[int]:
@@ -160,10 +164,14 @@ def _after_samples(page: Page, row: list[int]) -> list[int]:
     return [] if first is None else row[first:]
 
 
-def _starts_record(page: Page, row: list[int], rows: list[list[int]]) -> bool:
+def _starts_record(row: list[int], by_first: dict[int, list[int]]) -> bool:
     """It does not if another lead comes as often, and each time just before it."""
-    alike = (other for other in rows if len(other) == len(row) and other is not row)
-    return not any(all(0 < b - a <= 4 for a, b in zip(other, row, strict=True)) for other in alike)
+    for first in range(row[0] - _NEAR, row[0]):
+        other = by_first.get(first, [])
+        pairs = zip(other, row, strict=False)
+        if len(other) == len(row) and all(0 < own - above <= _NEAR for above, own in pairs):
+            return False
+    return True
 
 
 def _with_heads(page: Page, row: list[int]) -> tuple[Kind, str, list[Span]]:

@@ -28,6 +28,7 @@ class Asker(NamedTuple):
 class _Visit(NamedTuple):
     asker: Asker
     items: "array[int]"
+    stems: "array[int]"
 
 
 @dataclass(slots=True)
@@ -39,16 +40,31 @@ class _Item:
     mixes: bool = False  # whether it has come with quite other companions
 
 
+class _Meeting(NamedTuple):
+    """A request beside one earlier request with which it shares items."""
+
+    common: list[int]
+    moved: set[int]
+    is_asked_anew: bool
+    is_mixed: bool
+    opens: bool
+    closes: bool
+
+
 class Compared(NamedTuple):
     """What a request's items show, beside those of earlier conversations."""
 
-    recur: bool
-    flip: bool
-    ranked: set[int]
+    recur: bool = False
+    flip: bool = False
+    ranked: frozenset[int] = frozenset()
     """Those that have changed places for another question, and that have come in other company."""
-    opens: bool
+    asked_anew: bool = False
+    """Whether any has come for another question."""
+    mixed: bool = False
+    """And whether that was in quite other company."""
+    opens: bool = False
     """Whether an item that came first, then or now, has also stood further on."""
-    closes: bool
+    closes: bool = False
 
 
 class Sightings:
@@ -62,6 +78,16 @@ class Sightings:
         """Tell whether another conversation has had it."""
         known = self._items.get(item)
         return known is not None and (known.count > 1 or known.last.asker[0] != conversation)
+
+    def has_moved(self, item: int) -> bool:
+        known = self._items.get(item)
+        return known is not None and known.flips > 0
+
+    def is_unfailing(self, group: Hashable, item: int) -> bool:
+        """Tell whether it has kept its place in every conversation since it first came."""
+        known = self._items.get(item)
+        now, _ = self._groups.get(group, (0, 0))
+        return known is not None and not known.flips and known.count >= now - known.since
 
     def rates(self, group: Hashable, items: Sequence[int]) -> dict[int, tuple[float, bool]]:
         """For those that have come often: their share of the group's conversations, and whether
@@ -78,23 +104,29 @@ class Sightings:
             if each and each.count >= _MATURE
         }
 
-    def see(self, group: Hashable, items: Sequence[int], asker: Asker) -> Compared:
-        """Take items in their order, each once."""
+    def see(
+        self, group: Hashable, items: Sequence[int], asker: Asker, stems: Sequence[int] = ()
+    ) -> Compared:
+        """Take items in their order, each once. By its stem, an item is known after an edit."""
         now, latest = self._groups.get(group, (0, 0))
         now += latest != asker.conversation
         self._groups[group] = now, asker.conversation
-        known = {item: each for item in items if (each := self._items.get(item))}
+        visit = _Visit(asker, array("q", items), array("q", stems))
+        known = {item: self._items[item] for item in items if item in self._items}
         others = {n: each for n, each in known.items() if each.last.asker[0] != asker.conversation}
         visits = list({id(each.last): each.last for each in others.values()}.values())
-        compared, flipped = _compare(items, asker, visits[:_COMPARED], known)
-        visit = _Visit(asker, array("q", items))
+        meetings = [_meet(visit, earlier) for earlier in visits[:_COMPARED]]
+        flipped = set[int]().union(*(meeting.moved for meeting in meetings))
+        mixed = set[int]().union(*(meeting.common for meeting in meetings if meeting.is_mixed))
         for item in items:
-            if item in others:
-                _count(others[item], now, item in flipped)
-                others[item].last = visit
-            elif item not in known:
+            if item not in known:
                 self._items[item] = _Item(visit, now - 1)
-        return compared
+                continue
+            known[item].mixes |= item in mixed
+            if item in others:
+                _count(known[item], now, item in flipped)
+                known[item].last = visit
+        return _summed(meetings, {item for item, each in known.items() if each.mixes})
 
 
 def _count(item: _Item, now: int, has_flipped: bool) -> None:
@@ -106,28 +138,34 @@ def _count(item: _Item, now: int, has_flipped: bool) -> None:
         item.since = (item.since + now) // 2
 
 
-def _compare(
-    items: Sequence[int], asker: Asker, visits: list[_Visit], known: dict[int, _Item]
-) -> tuple[Compared, set[int]]:
-    """Also return all that have changed places."""
-    flipped = set[int]()
-    for_others = set[int]()
-    opens = closes = False
-    for visit in visits:
-        earlier = visit.items
-        places = {item: place for place, item in enumerate(earlier)}
-        common = [item for item in items if item in places]
-        moved = _out_of_order(common, [places[item] for item in common])
-        flipped |= moved
-        if visit.asker.question != asker.question:
-            for_others |= moved
-            opens |= places.get(items[0], 0) > 0 or earlier[0] in items[1:]
-            closes |= items[-1] in earlier[:-1] or earlier[-1] in items[:-1]
-        if 2 * len(common) <= min(len(items), len(earlier)):
-            for item in filter(known.__contains__, common):
-                known[item].mixes = True
-    ranked = {item for item in for_others if item in known and known[item].mixes}
-    return Compared(bool(visits), bool(flipped), ranked, opens, closes), flipped
+def _meet(visit: _Visit, earlier: _Visit) -> _Meeting:
+    now = visit.items
+    then = earlier.items
+    places = {item: place for place, item in enumerate(then)}
+    common = [item for item in now if item in places]
+    alike = max(len(common), len(set(visit.stems).intersection(earlier.stems)))
+    return _Meeting(
+        common,
+        moved=_out_of_order(common, [places[item] for item in common]),
+        is_asked_anew=visit.asker.question != earlier.asker.question,
+        is_mixed=2 * alike <= min(len(now), len(then)),
+        opens=now[0] in then[1:] or then[0] in now[1:],
+        closes=now[-1] in then[:-1] or then[-1] in now[:-1],
+    )
+
+
+def _summed(meetings: list[_Meeting], mixing: set[int]) -> Compared:
+    anew = [meeting for meeting in meetings if meeting.is_asked_anew]
+    moved = frozenset[int]().union(*(meeting.moved for meeting in anew))
+    return Compared(
+        recur=bool(meetings),
+        flip=any(meeting.moved for meeting in meetings),
+        ranked=moved & mixing,
+        asked_anew=bool(anew),
+        mixed=any(meeting.is_mixed for meeting in anew),
+        opens=any(meeting.opens for meeting in anew),
+        closes=any(meeting.closes for meeting in anew),
+    )
 
 
 def _out_of_order(items: list[int], places: list[int]) -> set[int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from weaver.formats.transcript import Coding, Transcript, Turn
+from weaver.rewrite.learning import pinning
 from weaver.rewrite.learning.evidence import WITNESSES, Evidence, Proof, Stage
 from weaver.rewrite.learning.pages import Page
 from weaver.rewrite.learning.readings import Kind, Reading
@@ -21,9 +22,12 @@ _WHY = {
     Stage.SORTED: "the lists are sorted by a date, a page or another number, and not by relevance",
     Stage.NEW: "no passage has come in two conversations",
     Stage.RECURS: "passages come again, but never in another order, so their order may be meant",
-    Stage.FLIPS: "passages change places only for the same question, or always in the same company",
+    Stage.FLIPS: "passages change places only for the same question, or mostly in the same company",
     Stage.RANKED: "too few conversations have had the same passages in another order",
 }
+_FOUND_NONE = (
+    "weaver has found no documents in %d requests: %s. To say where they are, use %s, %s or %s."
+)
 _NOTHING = "no new message or tool's result has had several passages"
 _APART = "each API key, tenant, model and set of tools learns alone, and none has had many requests"
 
@@ -49,13 +53,14 @@ class Teller:
             return
         self._contexts.add(came.context)
         if self._requests == PATIENCE:
-            cause = _NOTHING if self._best is None else _WHY[self._best]
-            cause = _APART if len(self._contexts) > PATIENCE / 10 and self._best else cause
-            options = ", ".join(self._spell({name: ...}) for name in ("tag", "split", "tool"))
-            told = (
-                "weaver has found no documents in %d requests: %s. To say where they are, use %s."
-            )
-            logger.warning(told, PATIENCE, cause, " or ".join(options.rsplit(", ", 1)))
+            options = (self._spell({name: ...}) for name in ("tag", "split", "tool"))
+            logger.warning(_FOUND_NONE, PATIENCE, self._cause(), *options)
+
+    def _cause(self) -> str:
+        if self._best is None:
+            return _NOTHING
+        is_scattered = len(self._contexts) > PATIENCE / 10 and self._best >= Stage.NEW
+        return _APART if is_scattered else _WHY[self._best]
 
     def waits(self, turn: Turn, reading: Reading, evidence: Evidence) -> None:
         self._best = max(self._best or evidence.stage, evidence.stage)
@@ -72,11 +77,10 @@ class Teller:
         if layout in self._layouts or len(self._lines) >= _MOST_LINES:
             return
         self._layouts.add(layout)
-        labels = " They are numbered, and so are reordered only under its own labels." * bool(
-            reading.found.extents[0].labels
-        )
-        said = f"weaver found documents in {_place(turn)}: {_shape(reading)}. It now {self._does}"
-        self._say(f"{said}.{labels} {self._pin(turn, reading, page, proof)}")
+        said = f"weaver found documents in {_place(turn)}: {_shape(reading)}. It now {self._does}."
+        if reading.found.extents[0].labels:
+            said += " They are numbered, and so are reordered only under its own labels."
+        self._say(f"{said} {self._pin(turn, reading, page, proof)}")
 
     def _say(self, line: str) -> None:
         """Many tenants may have one layout."""
@@ -86,7 +90,7 @@ class Teller:
 
     def _pin(self, turn: Turn, reading: Reading, page: Page | None, proof: Proof) -> str:
         tool = _tool(turn)
-        described = _described(reading, page, proof, is_result=bool(tool))
+        described = pinning.settings(reading, page, proof, is_result=bool(tool))
         if described is None:
             tagged = self._spell({"tag": "doc"})
             return f"No option describes this layout. To pin it, tag the documents and use {tagged}"
@@ -116,29 +120,3 @@ def _shape(reading: Reading) -> str:
         Kind.JOINED: "passages that only white space or a rule joins",
     }
     return shapes[reading.kind]
-
-
-def _described(
-    reading: Reading, page: Page | None, proof: Proof, is_result: bool
-) -> dict[str, str] | None:
-    """Return the settings that find the same documents, if there are any."""
-    labels = reading.found.extents[0].labels
-    if reading.kind in (Kind.LIST, Kind.PARTS):
-        return {} if is_result else None
-    assert page is not None
-    if reading.kind is Kind.JOINED:
-        pattern = re.escape(proof.joiner).replace("\\\n", r"\n").replace("\\\r", r"\r")
-        return {"split": pattern} if is_result else None
-    if reading.kind is Kind.ELEMENTS and not labels:
-        return {"tag": reading.form}
-    if reading.kind is Kind.ELEMENTS:
-        before = page.text[reading.span[0] : labels[0][0]]
-        attribute = re.fullmatch(r"""<[^<>]*\s([\w.:-]+)=["']?""", before)
-        return {"tag": f"{reading.form}@{attribute[1]}"} if attribute and len(labels) == 1 else None
-    if reading.kind is Kind.FOOTED:
-        return None
-    number = r"(?P<label>\d+)" if labels else r"\d+"
-    pattern = "^ *" + re.escape(reading.form).replace("\\ ", " ").replace("0", number)
-    if not is_result and not page.text[reading.span[1] :].strip():
-        pattern += r"|(?P<end>\Z)"
-    return {"split": pattern}
