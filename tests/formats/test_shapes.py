@@ -201,8 +201,9 @@ def test_search_results_can_be_the_added_calls_result():
 def test_a_historys_citations_are_found_in_its_answers():
     block = {"type": "text", "text": "a", "citations": [citation(1), {"document_index": 0}]}
     body = talks.body("messages", said("user", [copy.deepcopy(block)]), said("assistant", [block]))
-    path = "messages", 1, "content", 0, "citations", 0, "search_result_index"
-    assert MESSAGES.citations(body) == {path: 1}
+    path = "messages", 1, "content", 0, "citations"
+    indexes = {(*path, 0, "search_result_index"): 1, (*path, 1, "document_index"): 0}
+    assert MESSAGES.citations(body) == indexes
 
 
 def test_a_replys_indexes_are_mapped_unless_they_are_out_of_range():

@@ -7,6 +7,7 @@ import shlex
 import pytest
 import typer
 
+from tests.proxy.shapes import chat, webui
 from tests.rewrite.driver import AGENTS, WIRES, conversation, hits, proxy, turns_of
 from tests.support import FIXTURES, json_lines
 from tests.towns import HARBOUR, town
@@ -63,7 +64,7 @@ def traffic(shape, count=60, route="chat"):
 
 def run(bodies, route="chat", **options):
     """Return the tokens that the engine computes."""
-    engine, send = Engine(), proxy(**{"tool": "search", **options})
+    engine, send = Engine(), proxy(**{"tool": "search", "relabel": None, **options})
     for body in bodies:
         usage = engine.serve(send(body, route), route)
         if send.last.plan:
@@ -271,3 +272,55 @@ def test_a_hosted_api_gets_the_prompt_builder_which_writes_its_markers(path, rep
     exec("\n".join(report["paste"]), used)
     assert (report["forecast"], used["weaver"].stats().requests) == (None, 1)
     assert "If the question comes first" in report["assumptions"][1]
+
+
+@pytest.mark.parametrize("relabel", [None, False])
+def test_the_forecast_asks_for_labels_unless_the_operator_has_refused_them(path, replay, relabel):
+    rng = random.Random(0)
+    bodies = (chat(webui(rng.sample(TOWNS[:5], 4), question=f"Case {n}.")) for n in range(30))
+    run(bodies, tag=(), tool=(), upstream="http://engine", relabel=relabel, shadow=True, trace=path)
+    report = replay()
+    if relabel is None:
+        assert report["forecast"]["saving"] > 0.3
+        assert report["paste"] == ['weaver serve --upstream "$ENGINE_URL" --relabel']
+    else:
+        assert (report["forecast"]["saving"], report["paste"]) == (0, [])
+
+
+def web_search(found, rng):
+    rows = (f"Title: {text[:7]}\nScore: {rng.random():.3f}\nContent: {text}" for text in found)
+    return "\n\n".join(rows)
+
+
+def held_twice(found, rng):
+    scored = [{"score": round(rng.random(), 2), "metadata": {"text": text}} for text in found]
+    return json.dumps({"context": [{"text": text} for text in found], "hits": scored})
+
+
+def in_strings(found, rng):
+    inner = (json.dumps({"text": text, "score": round(rng.random(), 2)}) for text in found)
+    return json.dumps([{"type": "text", "text": each} for each in inner])
+
+
+@pytest.mark.parametrize("write", [web_search, held_twice, in_strings])
+def test_hits_with_scores_recur_in_the_trace_and_save_what_it_foretells(path, replay, write):
+    rng, given = random.Random(0), {"split": "^Title: "}
+    found = (write(rng.sample(TOWNS[:5], 4), rng) for _ in range(recording.ENOUGH_REPORTS + 2))
+    bodies = [conversation("chat", [f"Case {n}.", [each]]) for n, each in enumerate(found)]
+    before = run(bodies, shadow=True, trace=path, **given)
+    rows = json_lines(path.read_text())
+    assert len({chunk["id"] for row in rows for chunk in row["chunks"]}) == 5
+    assert "harbour" not in path.read_text()
+    live = 1 - run(bodies, layout="chunks_first", **given) / before
+    assert live > 0.3
+    assert replay()["forecast"]["steps"]["layout"]["saving"] == pytest.approx(live, abs=0.06)
+
+
+def test_the_documents_field_is_forecast_with_no_option(path, replay):
+    rng = random.Random(0)
+    found = ([{"text": text} for text in rng.sample(TOWNS[:5], 4)] for _ in range(24))
+    bodies = [chat(f"Case {n}.", documents=each) for n, each in enumerate(found)]
+    before = run(bodies, shadow=True, trace=path)
+    live = 1 - run(bodies) / before
+    assert replay()["forecast"]["saving"] == pytest.approx(live, abs=0.05)
+    assert live > 0.2

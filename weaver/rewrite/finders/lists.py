@@ -41,7 +41,8 @@ _PYTHON_OPENING = re.compile(rf"\[\s*+(?:\(?\w++\(\w++=|\{{'|(?:{STRING}, ){{0,1
 _ANOTHER_LIST = re.compile(r"[:=,] ?[\[(]")
 _PYTHON_ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"""
 _PYTHON_TOKEN = re.compile(
-    rf"""'(?:[^'\\\n\r\0]++|{_PYTHON_ESCAPE})*+'|"(?:[^"\\\n\r\0]++|{_PYTHON_ESCAPE})*+"|"""
+    rf"""(?<!\\)'(?:[^'\\\n\r\0]++|{_PYTHON_ESCAPE})*+'|"""
+    rf"""(?<!\\)"(?:[^"\\\n\r\0]++|{_PYTHON_ESCAPE})*+"|"""
     r"""[\[\](){},'"]"""
 )
 

@@ -150,7 +150,7 @@ def _numbers(text: str, extent: Extent) -> dict[tuple[str, int], Span]:
     for start, end in ((extent.start, extent.text), (extent.text_end, extent.end)):
         for number in _NUMBER.finditer(text, start, min(end, start + _LONGEST_HEADER)):
             before = text[max(number.start() - _BEFORE_NUMBER, start) : number.start()]
-            name = re.sub(r"(?s).*[\d\n]", "", before)
+            name = re.sub(r"(?s)\A.*[\d\n]", "", before)
             times[name] += 1
             numbers[name, times[name]] = number.span()
     return numbers

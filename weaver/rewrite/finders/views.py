@@ -9,7 +9,7 @@ from typing import NamedTuple
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 
 _WRAPPED = re.compile(r'\s*+["\[{]')
-_STRING = re.compile(STRING)
+_STRING = re.compile(rf"(?<!\\){STRING}")
 _HOLDS_JSON = re.compile(r'"(?:\\n|\s)*+[\[{](?:\\n|[\s\[{])*+\\"')
 _ESCAPE = re.compile(
     r'\\(?:["\\/bfnrt]|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4})'
