@@ -1,0 +1,1 @@
+"""Real applications, unchanged but for their base URL, before `weaver serve --auto`."""
