@@ -18,6 +18,7 @@ from tests import standin
 from tests.adapters import scripted
 from tests.adapters.scripted import CACHED, ask, first, is_rewritten, order
 from tests.docs.pages import DOCS
+from tests.proxy.shapes import chat, webui
 from tests.support import ROOT, blocks, free_port, passage, until
 
 pytestmark = pytest.mark.slow
@@ -50,14 +51,16 @@ def configuration(url):
     return config | {"router_settings": router, "general_settings": general}
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
+@contextlib.contextmanager
+def started(folder, server, config, variables):
+    """Yield the URL of LiteLLM, which runs in that folder."""
     if not LITELLM:
         pytest.skip("WEAVER_TEST_LITELLM is not set")
-    folder, port = tmp_path_factory.mktemp("litellm"), free_port()
-    variable, _, *arguments = shlex.split(*blocks(PAGE, "sh"))
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    _, _, *arguments = shlex.split(*blocks(PAGE, "sh"))
     environment = {"PYTHONPATH": str(ROOT), "HOME": str(folder), "PATH": os.environ["PATH"]}
-    environment |= dict([variable.split("=")])
+    environment |= variables | {"WEAVER_ENGINE": server.url}
     fetched = "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS AUTOROUTER_PRESETS BLOG_POSTS POLICY_TEMPLATES"
     for name in fetched.split():  # it has a copy of each
         environment[f"LITELLM_LOCAL_{name}"] = "True"
@@ -67,18 +70,29 @@ def running(tmp_path_factory):
         with contextlib.suppress(httpx.TransportError):
             return httpx.get(f"{url}/health/liveliness").is_success
 
-    with standin.serving(standin.vllm()) as server, (folder / "log").open("w") as log:
-        (folder / "config.yaml").write_text(yaml.safe_dump(configuration(server.url)))
-        (folder / "weaver.toml").write_text(*blocks(PAGE, "toml"))
-        environment["WEAVER_ENGINE"], url = server.url, f"http://127.0.0.1:{port}"
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    with (folder / "log").open("w") as log:
         command = [LITELLM, *arguments, "--port", str(port), "--telemetry", "False"]
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         try:
             until(is_up, 180)
-            yield server, url
+            yield url
         finally:
             process.kill()
             process.wait()
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("litellm")
+    (folder / "weaver.toml").write_text(*blocks(PAGE, "toml"))
+    variable, *_ = shlex.split(*blocks(PAGE, "sh"))
+    variables = dict([variable.split("=")]) | {"WEAVER_TAG": "doc@id", "WEAVER_TOOL": "search"}
+    with (
+        standin.serving(standin.vllm()) as server,
+        started(folder, server, configuration(server.url), variables) as url,
+    ):
+        yield server, url
 
 
 @pytest.fixture
@@ -369,3 +383,21 @@ def test_the_header_tells_what_was_done_and_turns_weaver_off(proxy, stream):
     assert proxy.sent() == ["ABC", "CBA", "ABC"]
     (salt,) = {body["cache_salt"] for body in proxy.bodies()}
     assert salt
+
+
+def test_a_callback_module_of_ones_own_gives_the_hook_its_settings(tmp_path):
+    """Open WebUI's sources are reordered only if a setting asks for that, as `auto` does."""
+    source = "from weaver.adapters.litellm import Hook\n\nhook = Hook(auto=True)\n"
+    (tmp_path / "own_callbacks.py").write_text(source)
+    with standin.serving(standin.vllm() | {"*": scripted.model}) as server:
+        config = configuration(server.url)
+        config["litellm_settings"]["callbacks"] = ["own_callbacks.hook"]
+        del config["general_settings"]["custom_auth"]
+        with started(tmp_path, server, config, {}) as url:
+            key = config["general_settings"]["master_key"]
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+            for names in ("ABC", "CBA"):
+                body = chat(webui(list(map(passage, names))), model="assistant")
+                client.chat.completions.create(**body)
+    bodies = [body for headers, body in server.seen if "httpx" not in headers["User-Agent"]]
+    assert list(map(order, bodies)) == ["ABC", "ABC"]
