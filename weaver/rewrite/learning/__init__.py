@@ -131,8 +131,7 @@ class Learner:
     ) -> tuple[Turn, Lesson]:
         with self._guard.lock:
             conversation = self._conversations.of(came)
-            newcomers = self._templates.newcomers(page, trial.reading.span)
-            selection = self._layouts.select(trial, conversation, newcomers)
+            selection = self._layouts.select(trial, conversation)
         turn = selection.read(subject, trial.whole) if selection else subject.turn
         return turn, Lesson(subject, page, [trial], selection)
 

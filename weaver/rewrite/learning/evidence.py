@@ -13,7 +13,7 @@ WITNESSES = 8
 """Conversations that must each show new passages in another order than an earlier one had."""
 _EDGES = 3
 """Times that a first or a last passage must have stood elsewhere too."""
-_MIXED = 0.25
+_MIXED = 0.15
 _MOVED_ENDS = 0.1
 """Of the requests whose passages have come for another question, the shares in which that must
 have been in other company, and in which an end must have moved. Enough traffic of any kind has a

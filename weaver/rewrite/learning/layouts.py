@@ -10,7 +10,6 @@ from weaver.rewrite.learning.joins import Break, Joins, Stretch, paragraphs
 from weaver.rewrite.learning.readings import Kind
 from weaver.rewrite.learning.selections import Piece, Selection
 from weaver.rewrite.learning.sightings import Asker, Sightings
-from weaver.rewrite.learning.template_lines import Ends
 from weaver.rewrite.learning.trials import Trial
 from weaver.rewrite.memory import Memory
 
@@ -28,12 +27,18 @@ class _Unit(NamedTuple):
     """Whether the application has itself sent it in another place."""
 
 
+class _Ends(NamedTuple):
+    first: bool
+    last: bool
+
+
 class Layouts:
     """Evidence is one worker's, and proofs are shared. The caller holds a lock, but for `proof`."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._passages = Sightings(_PASSAGES)
+        self._ends = Sightings(_LAYOUTS)
         self._joins = Joins(2 * _PASSAGES)
         self._evidence = LRUCache[bytes, Evidence](_LAYOUTS)
 
@@ -52,11 +57,12 @@ class Layouts:
         evidence.reach(trial.stage)
         if trial.stage is not Stage.NEW:
             return evidence
+        asker = Asker(conversation, trial.question)
+        self._ends.see(trial.layout, list(filter(None, trial.reading.ends)), asker)
         proof = self.proof(trial.layout)
         needs_only_joins = trial.stretch and proof and proof.opens and proof.closes
         if not needs_only_joins:
             items = list(dict.fromkeys(trial.items))
-            asker = Asker(conversation, trial.question)
             compared = self._passages.see(trial.layout, items, asker, trial.stems)
             evidence.add(compared, trial.passages, conversation)
         if trial.stretch:
@@ -64,11 +70,12 @@ class Layouts:
             self._joins.see(trial.stretch, conversation)
         return evidence
 
-    def select(self, trial: Trial, conversation: int, newcomers: Ends) -> Selection | None:
-        """Take a trial whose layout is proven. A newcomer may be a template's new line."""
+    def select(self, trial: Trial, conversation: int) -> Selection | None:
+        """Take a trial whose layout is proven."""
         proof = self.proof(trial.layout)
         if proof is None or (trial.stretch and trial.stage is Stage.UNUSABLE):
             return None
+        newcomers = self._newcomers(trial)
         if trial.stretch:
             pieces, units = self._paragraphs(trial, trial.stretch, proof, conversation)
             units = _from_proven_end(units, proof.opens, newcomers.first)
@@ -80,6 +87,10 @@ class Layouts:
         if len(ranks) < 2:
             return None
         return Selection(trial.reading.kind, ranks.start, ranks.stop, pieces)
+
+    def _newcomers(self, trial: Trial) -> _Ends:
+        """A line that has always held an end, since it first did, may be new in the template."""
+        return _Ends(*(self._ends.is_unfailing(trial.layout, end) for end in trial.reading.ends))
 
     def _paragraphs(
         self, trial: Trial, stretch: Stretch, proof: Proof, conversation: int
@@ -103,7 +114,7 @@ class Layouts:
         rows = zip(found.extents, unseen * found.copies, strict=True)
         return [Piece(extent.start, extent.end, unseen=flag) for extent, flag in rows]
 
-    def _ranked(self, trial: Trial, proof: Proof, newcomers: Ends) -> range:
+    def _ranked(self, trial: Trial, proof: Proof, newcomers: _Ends) -> range:
         """Leave out fixed passages at either end, and one whose own end is not known."""
         kind = trial.reading.kind
         found = trial.reading.found

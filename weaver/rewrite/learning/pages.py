@@ -5,6 +5,7 @@ from bisect import bisect_left
 from itertools import islice
 from typing import NamedTuple
 
+from weaver.rewrite.finders.finder import Span
 from weaver.rewrite.finders.records import Line, lines_of
 
 MAX_LINES = 1000
@@ -58,6 +59,14 @@ class Page(NamedTuple):
             return 1
         own = self.leads[index], self.wholes[index]
         return next((item for item in own if item in self.template), 0)
+
+    def ends(self, span: Span) -> tuple[int, int]:
+        """Return a hash of the first and of the last line in a span, or 0 for the template's."""
+        first = self.line_at(span[0])
+        last = bisect_left(self.lines, span[1], key=lambda line: line.start) - 1
+        top = 0 if self.mark(first) else hash(("first", self.wholes[first]))
+        bottom = 0 if self.mark(last) else hash(("last", self.wholes[last]))
+        return top, bottom
 
     def line_at(self, offset: int) -> int:
         """Return the index of the first line that ends after an offset."""

@@ -37,11 +37,12 @@ def _header(reading: Reading, page: Page, proof: Proof, is_result: bool) -> Sett
     number = r"(?P<label>\d+)" if reading.found.extents[0].labels else r"\d+"
     pattern = _lead(reading.form, number)
     below = page.line_at(reading.span[1])
-    if below == len(page.lines):
-        if not proof.closes:
-            return None if is_result else {"split": pattern}
-        return {"split": pattern if is_result else rf"{pattern}|(?P<end>\Z)"}
-    if page.leads[below] in page.template and proof.closes:
+    is_last = below == len(page.lines)
+    if is_result and is_last and proof.closes:
+        return {"split": pattern}
+    if proof.closes and is_last and page.text.endswith("\n"):
+        return {"split": rf"{pattern}|(?P<end>\n\Z)"}
+    if proof.closes and not is_last and page.leads[below] in page.template:
         end = _lead(page.lines[below].lead, r"\d+")
         return {"split": f"{pattern}|(?P<end>{end})"}
     return None if is_result else {"split": pattern}

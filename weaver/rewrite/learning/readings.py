@@ -42,6 +42,8 @@ class Reading(NamedTuple):
     """For text that is only joined, it has the lines."""
     frame: Hashable = ()
     """What else tells its layout from others: the template around it, and its labels."""
+    ends: tuple[int, int] = (0, 0)
+    """Its outermost lines, on each side where no markup shows that the documents end."""
 
     @property
     def span(self) -> Span:
@@ -111,7 +113,9 @@ def _framed(reading: Reading, page: Page | None = None) -> Reading:
         frame += (page.mark(page.line_at(reading.span[0]) - 1),)
     if page is not None and reading.kind is Kind.HEADED:  # it shows where the last one ends
         frame += (page.mark(page.line_at(reading.span[1])),)
-    return reading._replace(frame=frame)
+    top, bottom = page.ends(reading.span) if page else (0, 0)
+    ends = top * (reading.kind is Kind.FOOTED), bottom * (reading.kind is Kind.HEADED)
+    return reading._replace(frame=frame, ends=ends)
 
 
 def _tagged(text: str) -> Iterator[tuple[Kind, str, list[Span]]]:
@@ -227,4 +231,4 @@ def _joined(page: Page) -> Iterator[Reading]:
             before = page.text[above.end if above else 0 : spans[0][0]]
             after = page.text[spans[-1][1] : page.lines[stop].start if page.lines[stop:] else None]
             frame = page.mark(first - 1), before.strip(), page.mark(stop), after.strip()
-            yield Reading(Kind.JOINED, "", found, frame)
+            yield Reading(Kind.JOINED, "", found, frame, page.ends((spans[0][0], spans[-1][1])))

@@ -1,7 +1,7 @@
 """How often a text has come, and whether it has ever changed places with another."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -35,6 +35,7 @@ class _Visit(NamedTuple):
 class _Item:
     last: _Visit
     since: int  # its group's count of conversations, before its first
+    before: _Visit | None = None
     count: int = 1
     flips: int = 0
     mixes: bool = False  # whether it has come with quite other companions
@@ -84,10 +85,10 @@ class Sightings:
         return known is not None and known.flips > 0
 
     def is_unfailing(self, group: Hashable, item: int) -> bool:
-        """Tell whether it has kept its place in every conversation since it first came."""
+        """Tell whether it has been in every conversation since it first came."""
         known = self._items.get(item)
         now, _ = self._groups.get(group, (0, 0))
-        return known is not None and not known.flips and known.count >= now - known.since
+        return known is not None and known.count >= now - known.since
 
     def rates(self, group: Hashable, items: Sequence[int]) -> dict[int, tuple[float, bool]]:
         """For those that have come often: their share of the group's conversations, and whether
@@ -107,15 +108,17 @@ class Sightings:
     def see(
         self, group: Hashable, items: Sequence[int], asker: Asker, stems: Sequence[int] = ()
     ) -> Compared:
-        """Take items in their order, each once. By its stem, an item is known after an edit."""
+        """Take items in their order, each once. By its stem, an item is known after an edit.
+
+        Items with stems are passages, for which one more visit is kept, so that proof comes sooner.
+        """
         now, latest = self._groups.get(group, (0, 0))
         now += latest != asker.conversation
         self._groups[group] = now, asker.conversation
         visit = _Visit(asker, array("q", items), array("q", stems))
         known = {item: self._items[item] for item in items if item in self._items}
         others = {n: each for n, each in known.items() if each.last.asker[0] != asker.conversation}
-        visits = list({id(each.last): each.last for each in others.values()}.values())
-        meetings = [_meet(visit, earlier) for earlier in visits[:_COMPARED]]
+        meetings = [_meet(visit, earlier) for earlier in _visits(others.values(), asker)]
         flipped = set[int]().union(*(meeting.moved for meeting in meetings))
         mixed = set[int]().union(*(meeting.common for meeting in meetings if meeting.is_mixed))
         for item in items:
@@ -125,8 +128,16 @@ class Sightings:
             known[item].mixes |= item in mixed
             if item in others:
                 _count(known[item], now, item in flipped)
+                known[item].before = known[item].last if stems else None
                 known[item].last = visit
         return _summed(meetings, {item for item, each in known.items() if each.mixes})
+
+
+def _visits(items: Collection[_Item], asker: Asker) -> list[_Visit]:
+    """Return the latest requests of other conversations that had those items."""
+    every = [*(item.last for item in items), *(item.before for item in items)]
+    others = {id(each): each for each in every if each and each.asker[0] != asker.conversation}
+    return list(others.values())[:_COMPARED]
 
 
 def _count(item: _Item, now: int, has_flipped: bool) -> None:

@@ -1,10 +1,8 @@
 """Which lines are an application's own: those that come often, and keep their place."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from weaver.formats.transcript import Transcript, Turn, words_of
-from weaver.rewrite.finders.finder import Span
 from weaver.rewrite.finders.records import PASSAGE
 from weaver.rewrite.learning.pages import Page, hashed
 from weaver.rewrite.learning.sightings import Asker, Sightings
@@ -19,13 +17,6 @@ _PERVASIVE = 0.8
 """A short line that comes nearly as often as the template is markup, wherever it stands."""
 _OPENING = 200
 """Characters at the start of the instructions, by which an application is known."""
-
-
-class Ends(NamedTuple):
-    """Something that is true or not of each end of a run."""
-
-    first: bool = False
-    last: bool = False
 
 
 class TemplateLines:
@@ -55,18 +46,6 @@ class TemplateLines:
         is_known = self._sightings.rates(came.context, [opening]) or self._is_published(opening)
         return page.mark(0) if page else 0, opening if is_known else 0
 
-    def newcomers(self, page: Page | None, span: Span) -> Ends:
-        """Tell whether the line at each end has been in every conversation since it first came.
-        It may then have been added to the template.
-        """
-        if page is None or not page.lines:
-            return Ends()
-        first = page.line_at(span[0])
-        last = page.line_at(span[1] - 1)
-        if last == len(page.lines) or page.lines[last].start >= span[1]:
-            last -= 1
-        return Ends(self._is_newcomer(page, first), self._is_newcomer(page, last))
-
     def see_opening(self, came: Transcript, conversation: int) -> None:
         opening = _opening(came)
         if opening:
@@ -82,9 +61,6 @@ class TemplateLines:
 
     def _is_published(self, item: int) -> bool:
         return self._memory.get(_name(item)) is not None
-
-    def _is_newcomer(self, page: Page, index: int) -> bool:
-        return not page.mark(index) and self._sightings.is_unfailing(page.group, page.wholes[index])
 
 
 def _opening(came: Transcript) -> int:
