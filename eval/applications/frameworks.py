@@ -212,12 +212,13 @@ def haystack_pipeline(setup: Setup) -> Iterator[Ask]:
 
 
 @contextmanager
-def dspy_rag(setup: Setup) -> Iterator[Ask]:
+def dspy_rag(setup: Setup, **options: str) -> Iterator[Ask]:
     """It uses the Responses API. Its cache of answers is off, or a rerun would send nothing."""
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or it downloads a list of models
     import dspy
 
-    model = dspy.LM(f"openai/{setup.model}", api_base=setup.base_url, api_key=KEY, cache=False)
+    name = f"openai/{setup.model}"
+    model = dspy.LM(name, api_base=setup.base_url, api_key=KEY, cache=False, **options)
     respond = dspy.ChainOfThought("context, question -> response")
 
     def ask(question: str) -> Answer:
@@ -226,6 +227,11 @@ def dspy_rag(setup: Setup) -> Iterator[Ask]:
 
     with dspy.context(lm=model):
         yield ask
+
+
+def dspy_rag_chat(setup: Setup) -> AbstractContextManager[Ask]:
+    """The server may store a reply of the Responses API, so labelled passages stay put there."""
+    return dspy_rag(setup, model_type="chat")
 
 
 @contextmanager
@@ -268,6 +274,7 @@ APPLICATIONS: dict[str, Application] = {
         llamaindex_chat,
         haystack_pipeline,
         dspy_rag,
+        dspy_rag_chat,
         mcp_agent,
     )
 }
