@@ -75,6 +75,7 @@ def test_memory_and_work_stay_flat_on_requests_that_all_differ(monkeypatch):
     monkeypatch.setattr(conversations, "_REMEMBERED", 32)
     monkeypatch.setattr(template_lines, "_REMEMBERED", 128)
     monkeypatch.setattr(layouts, "_PASSAGES", 128)
+    monkeypatch.setattr(layouts, "_LAYOUTS", 64)
     send, rng = proxy(tag=(), auto=True), random.Random(0)
 
     def another():
