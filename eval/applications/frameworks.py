@@ -120,7 +120,7 @@ def _llamaindex_retriever(setup: Setup) -> Any:
 
 
 def _llamaindex_model(setup: Setup) -> Any:
-    from llama_index.llms.openai_like import OpenAILike
+    from llama_index.llms.openai_like import OpenAILike  # type: ignore[import-untyped]
 
     return OpenAILike(
         model=setup.model,
@@ -215,7 +215,7 @@ def haystack_pipeline(setup: Setup) -> Iterator[Ask]:
 def dspy_rag(setup: Setup, **options: str) -> Iterator[Ask]:
     """It uses the Responses API. Its cache of answers is off, or a rerun would send nothing."""
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or it downloads a list of models
-    import dspy
+    import dspy  # type: ignore[import-untyped]
 
     name = f"openai/{setup.model}"
     model = dspy.LM(name, api_base=setup.base_url, api_key=KEY, cache=False, **options)
