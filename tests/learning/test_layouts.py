@@ -19,7 +19,7 @@ from tests.learning.prose import (
 )
 from tests.rewrite.driver import answered, proxy
 
-BEHIND_THE_QUESTION = applications.autogen, applications.lobechat
+BEHIND_THE_QUESTION = (applications.autogen,)
 """Their documents cannot be moved ahead of it, so that no order would be cached."""
 TITLE = re.compile(r"f\d+x\.md")
 

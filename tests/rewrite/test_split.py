@@ -51,6 +51,12 @@ def test_with_no_end_the_last_document_stays_with_what_follows_it():
     assert sent.endswith(f"{A}\n\nQuestion: Why?")
 
 
+def test_the_end_may_be_that_of_the_text():
+    first, then = (written(found, "File: a\n{text}", after="") for found in ([A, B], [B, A]))
+    sent, _ = second(r"^File:|(?P<end>\Z)", first, then)
+    assert sent == first
+
+
 def test_a_separator_is_for_the_results_of_named_tools_where_there_are_any():
     send = proxy(tag=(), tool="search", split=r"\n\n")
     for found in ([A, B, C], [C, B, A]):

@@ -140,10 +140,16 @@ def _text_offer(prompt: Transcript, index: int, first: int, run: Run) -> Offer |
         Layout.FIRST_WITH_TEMPLATE if run.after_template else Layout.FIRST,
         _prefix(prompt, index),
         [_chunk(each.text, each) for each in run.documents],
-        cost if history or asks_first(prompt.turns[index], run) else math.inf,
+        cost if history or _follows_own_words(prompt.turns[index], run) else math.inf,
         digest("layout", answers[0].name) if answers else b"",
         _length(history[:-2]),  # the last exchange is never cached
     )
+
+
+def _follows_own_words(turn: Turn, run: Run) -> bool:
+    """The question may stand on both sides. Then only the traffic shows that the start varies."""
+    starts_anew = any_words(turn.before) and not (run.shared or run.after_template)
+    return starts_anew or asks_first(turn, run)
 
 
 def _with_text_moved(prompt: Transcript, index: int) -> Transcript:

@@ -27,7 +27,10 @@ _FIELD = re.compile(
 """An attribute, a line such as `Page: 4`, or a member of a mapping."""
 _SCORE = r"(?i:[\w-]{0,24}(?:score|similarity|relevance|distance|certainty|confidence|rank))"
 _IS_SCORE = re.compile(_SCORE)
-_SCORED = rf"""["']?((?:\w{{1,16}} )?{_SCORE})["']?[ \t]?[:=] ?["']?(-?\d[-\d.e%]*+)["']?"""
+_SCORED = (
+    rf"""["']?((?:\w{{1,16}} )?{_SCORE})["']?(?:[ \t]?[:=] ?| (?=-?\d\.\d))"""
+    r"""["']?(-?\d[-\d.e%]*+)["']?"""
+)
 _SCORE_FIELD = re.compile(
     rf"(?:(?<=\n)[^\w\n<]{{0,8}}?|\A){_SCORED}\n"  # a line
     rf"|\n[^\w\n<]{{0,8}}?{_SCORED}\Z"

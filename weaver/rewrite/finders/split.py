@@ -35,7 +35,8 @@ class Split:
         if unknown := self._pattern.groupindex.keys() - {*_GROUPS}:
             names = ", ".join(_GROUPS)
             raise SettingsError(f"--split may name the groups {names}, but not {min(unknown)}")
-        if not pattern or self._pattern.fullmatch("plain words", 5, 5):
+        inside_a_word = self._pattern.match("plain", 2)
+        if inside_a_word and not inside_a_word[0]:
             raise SettingsError("--split matches everywhere. It should match a document's start")
         self._fill = fill
         self._may_separate = may_separate

@@ -40,8 +40,8 @@ def _header(reading: Reading, page: Page, proof: Proof, is_result: bool) -> Sett
     is_last = below == len(page.lines)
     if is_result and is_last and proof.closes:
         return {"split": pattern}
-    if proof.closes and is_last and page.text.endswith("\n"):
-        return {"split": rf"{pattern}|(?P<end>\n\Z)"}
+    if proof.closes and is_last:
+        return {"split": rf"{pattern}|(?P<end>\Z)"}
     if proof.closes and not is_last and page.leads[below] in page.template:
         end = _lead(page.lines[below].lead, r"\d+")
         return {"split": f"{pattern}|(?P<end>{end})"}
