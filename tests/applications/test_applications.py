@@ -62,7 +62,6 @@ def test_two_passages_a_question_are_enough_in_the_end():
     assert check("llamaindex_query_top2", questions=160).saving > 0
 
 
-@pytest.mark.xfail(strict=True, reason="the sample's `Query:` hides the headers after it")
 def test_the_citation_engine_saves_tokens_and_cites_the_right_passages():
     result = check("llamaindex_citation")
     assert result.saving > 0

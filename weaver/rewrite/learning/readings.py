@@ -155,7 +155,8 @@ def _headed(page: Page) -> Iterator[tuple[Kind, str, list[Span]]]:
     rows = [_after_samples(page, row) for row in places.values() if len(row) > 1]
     by_first = {row[0]: row for row in rows if len(row) > 1}
     heads = [row for row in by_first.values() if _starts_record(row, by_first)]
-    heads.sort(key=lambda row: not page.lines[row[0]].number)
+    fixed = [whole in page.template for whole in page.wholes]
+    heads.sort(key=lambda row: (not page.lines[row[0]].number, fixed[row[0]] > fixed[row[-1]]))
     for row in heads[:_TRIED]:
         yield _footed(page, row) or _with_heads(page, row)
 
