@@ -97,3 +97,10 @@ def test_neighbours_that_overlap_stay_together_and_in_their_order(place, options
         if found[0] != other and (one in sent or other in sent or "keep" not in options):
             between = sent[sent.index(one) + len(one) : sent.index(other)]
             assert 0 < len(between) < 60
+
+
+def test_two_versions_of_one_passage_are_not_neighbours():
+    titled = f"Notes. {A}"
+    send = proxy()
+    send(chat(tagged([A, B, titled])))
+    assert texts(send(chat(tagged([titled, A, B])))) == [tagged([A, B, titled])]

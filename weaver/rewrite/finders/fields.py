@@ -60,6 +60,9 @@ _OPENING = 80
 _OVERLAP, _TRIES = 16, 8
 """The fewest characters that show an overlap, and the places that are tried for one."""
 
+_COPY = 0.9
+"""Texts that share so much are two versions of one passage, and not neighbours."""
+
 _Key = tuple[float, ...]
 
 
@@ -116,7 +119,7 @@ def overlap(one: str, other: str) -> bool:
         if start < 0:
             break
         if other.startswith(one[start:]):
-            return True
+            return len(one) - start < _COPY * max(len(one), len(other))
         end = start + _OVERLAP - 1
     return False
 
