@@ -7,8 +7,10 @@ that the question names, so a wrong or crossed reply shows. Linux only, for the 
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import multiprocessing
+import random
 import re
 import socket
 import subprocess
@@ -24,6 +26,14 @@ from aiohttp import web
 from eval.workload import topical
 
 FILLER = "The river runs past the old mill and the town. " * 18  # about 200 tokens
+
+
+@functools.lru_cache(10_000)
+def passage(chunk: object) -> str:
+    """Each has its words in another order, or `--auto` would take them for drafts of one text."""
+    words = FILLER.split()
+    random.Random(str(chunk)).shuffle(words)
+    return " ".join(words)
 
 
 def stand_in(listener: socket.socket) -> None:
@@ -56,7 +66,7 @@ def requests(pause: float) -> Iterator[tuple[bytes, str]]:
     """Yield requests in Open WebUI's shape, with 5 to 10 sources, and the answer to each."""
     for number, chunks in enumerate(topical(5, 10)):
         sources = "\n".join(
-            f'<source id="{rank}" name="notes.md">Source {chunk}. {FILLER}</source>'
+            f'<source id="{rank}" name="notes.md">Source {chunk}. {passage(chunk)}</source>'
             for rank, chunk in enumerate(chunks, 1)
         )
         wanted = number % len(chunks)
@@ -78,12 +88,15 @@ async def ask(session: aiohttp.ClientSession, url: str, body: bytes) -> tuple[fl
 
 async def latency(session: aiohttp.ClientSession, direct: str, proxy: str) -> None:
     times: dict[str, list[float]] = {direct: [], proxy: []}
-    for _, (body, _) in zip(range(2500), requests(0.0001), strict=False):
+    for _, (body, _) in zip(range(1000), requests(0.0001), strict=False):
         for url, some in times.items():
             some.append(1000 * (await ask(session, url, body))[0])
+    async with session.get(proxy.removesuffix("/v1") + "/metrics") as response:
+        (reordered,) = re.findall(r"\nweaver_reordered_total (\d+)", await response.text())
+    print(f"The proxy reordered {reordered} of {len(times[proxy])} requests.\n")
     print("| first token, ms | direct | through the proxy | added |\n|---|---|---|---|")
     for name, figure in (("median", median), ("p99", lambda some: quantiles(some, n=100)[-1])):
-        old, new = (figure(some[500:]) for some in times.values())
+        old, new = (figure(some[200:]) for some in times.values())
         print(f"| {name} | {old:.2f} | {new:.2f} | {new - old:.2f} |", flush=True)
 
 
@@ -122,6 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=200)
     parser.add_argument("--minutes", type=int, default=10)
+    parser.add_argument("--auto", action="store_true", help="learn the layout, with no preset")
     args = parser.parse_args()
     with (
         socket.create_server(("127.0.0.1", 0), backlog=2048) as listener,
@@ -130,7 +144,7 @@ def main() -> None:
         direct = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         multiprocessing.Process(target=stand_in, args=[listener], daemon=True).start()
         command = [sys.executable, "-m", "weaver", "serve", "--upstream", direct, "--port=0"]
-        command.append("--relabel")  # its sources are numbered
+        command += ["--auto", "--preset=none"] if args.auto else ["--relabel"]
         process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         stack.callback(process.terminate)
         proxy = next(line.split()[1] for line in process.stderr or () if line.startswith("Serving"))
