@@ -18,12 +18,13 @@ def characters(text: str) -> int:
 
 def joined(parts: Iterable[Part]) -> str:
     """Join what the model reads of those parts. With a hash among them, the length is kept."""
-    texts = [each.text if isinstance(each, Opaque) else each for each in parts]
-    strings = [each for each in texts if isinstance(each, str)]
+    strings = [
+        each if isinstance(each, str) else each.text for each in parts if not isinstance(each, Mark)
+    ]
     if len(strings) == 1:
         return strings[0]
     text = "".join(strings)
-    if not any(isinstance(each, Hashed) for each in strings):
+    if {*map(type, strings)} <= {str}:
         return text
     return Hashed(text, sum(map(characters, strings)), sum(map(tokens, strings)))
 
@@ -31,8 +32,11 @@ def joined(parts: Iterable[Part]) -> str:
 def document_strings(document: Document, run: Run) -> list[str]:
     """Return a document as it is sent, with a string for each item of its markup."""
     text = document.written if document.short is None else _encoded(document.short, run)
-    values = {Mark.TEXT: text, Mark.LABEL: document.own_label or document.label}
-    return [each if isinstance(each, str) else values[each] for each in document.markup]
+    label = document.own_label or document.label
+    return [
+        each if isinstance(each, str) else text if each is Mark.TEXT else label
+        for each in document.markup
+    ]
 
 
 def shown(run: Run) -> list[int]:

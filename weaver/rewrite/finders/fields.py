@@ -105,7 +105,10 @@ def scores(markup: Markup) -> str:
 
 
 def _may_have_scores(markup: str) -> bool:
-    return len(markup) <= _LONGEST_MARKUP and _HAS_SCORE.search(markup.lower()) is not None
+    return (
+        len("rank=1") <= len(markup) <= _LONGEST_MARKUP
+        and _HAS_SCORE.search(markup.lower()) is not None
+    )
 
 
 def overlap(one: str, other: str) -> bool:
@@ -133,7 +136,8 @@ def is_sorted(texts: Sequence[str], fields: Sequence[Fields]) -> bool:
     if any(_is_monotonic(_numbers(columns[name])) for name in filter(_is_score, names)):
         return False
     titles = list(map(title_of, fields))
-    others = (column for name, column in columns.items() if _may_sort(name, column))
+    varied = {name: column for name, column in columns.items() if len(set(column)) > 1}
+    others = (column for name, column in varied.items() if _may_sort(name, column))
     openings = [text[:_OPENING] for text in texts]
     readings = chain(_dates(openings), chain.from_iterable(map(_readings, others)))
     return any(_is_monotonic(keys) or _rises_by_file(keys, titles) for keys in readings)
