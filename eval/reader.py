@@ -1,5 +1,6 @@
 """flan-t5 as a reader, fast enough to answer thousands of prompts on a CPU."""
 
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from weaver.engines.protocol import Messages
 from weaver.formats.content import text_of
 
 MAX_TOKENS = 16
+_LABEL = re.compile(r"^\[\d{6}\] ", re.MULTILINE)
+"""flan-t5 cannot cite, and may give a label as its answer. No arm shows it any."""
 
 
 class Reader:
@@ -29,6 +32,7 @@ class Reader:
     def answer(self, prompts: list[Messages]) -> list[str]:
         """Read each prompt alone, and write the answers in one batch."""
         texts = ("\n\n".join(map(text_of, messages)) for messages in prompts)
+        texts = (_LABEL.sub("", text) for text in texts)
         with torch.inference_mode():
             read = [self._encode(self.tokenizer.encode(t, return_tensors="pt")) for t in texts]
             states: Any = pad_sequence(read, batch_first=True)

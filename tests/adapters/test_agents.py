@@ -87,12 +87,11 @@ RETURNED = {
 
 @pytest.mark.parametrize("row", RETURNED)
 @pytest.mark.parametrize("name", FRAMEWORKS)
-def test_the_table_says_which_results_are_read(name, row, server):
-    (cells,) = re.findall(rf"^\| {re.escape(row)} \| (.*) \|$", PAGE.read_text("utf-8"), re.M)
-    is_json = dict(zip(FRAMEWORKS, cells.split(" | "), strict=True))[name] == "JSON"
+def test_whatever_the_tool_returns_is_read(name, row, server):
     sample = re.sub(r"return .*retrieve.*", "return retrieve(query)", FRAMEWORKS[name])
     for returned in RETURNED[row]:
         run(START, namespace := {})
         converse(sample, namespace, returned)
-        assert namespace["middleware"].stats().requests == is_json
-        assert is_json or results(server.seen[-1][1]) == [str(returned)]
+        assert namespace["middleware"].stats().requests == 1
+        sent = "".join(results(server.seen[-1][1]))
+        assert [sent.count(each["text"]) for each in DOCUMENTS] == [1, 1]

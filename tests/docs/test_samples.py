@@ -140,8 +140,8 @@ def test_no_sample_escapes_these_tests(page):
     """A block marked `py` or `bash`, or a command in a `text` block, would never be run."""
     known = {"python", "sh", "toml", "text", "mermaid"} | {
         "batch.md": {"python vllm"},  # tests/engines/test_vllm_local.py
+        "finding.md": {"json"},  # tests/rewrite/test_rewriter.py
         "litellm.md": {"yaml"},  # tests/adapters/test_litellm.py
-        "proxy.md": {"json"},  # tests/rewrite/test_rewriter.py
         "quality.md": {"jsonl"},
         "traces.md": {"jsonl", "csv"},
     }.get(page.name, set())

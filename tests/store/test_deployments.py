@@ -155,6 +155,7 @@ def test_ray_serve_replicas_share_what_they_know(valkey):
     with replica() as upstream:
         variables = {"WEAVER_UPSTREAM": upstream.url, "WEAVER_STORE": valkey.url}
         variables |= {"PYTHONPATH": f"{ROOT}:{ROOT / 'configs'}", "RAY_USAGE_STATS_ENABLED": "0"}
+        variables["WEAVER_RELABEL"] = "1"
         with process([sys.executable, "-c", script], f"{url}/healthz", **variables):
             cached(url, [A, B, C])
             store = redis.Redis.from_url(valkey.url)
@@ -207,6 +208,7 @@ def test_under_load_no_request_is_lost_or_crossed_as_each_part_restarts(valkey):
     command = [BIN / "uvicorn", "--factory", "weaver.proxy:create_app", "--workers=2"]
     command += [f"--port={ports[2]}", "--log-level=error"]
     variables = {"WEAVER_UPSTREAM": ",".join(urls[:2]), "WEAVER_STORE": valkey.url}
+    variables["WEAVER_RELABEL"] = "1"
     with ExitStack() as stack, ThreadPoolExecutor(6) as pool:
         victim, _ = (stack.enter_context(engine(index)) for index in (0, 1))
         parent = stack.enter_context(process(command, f"{urls[2]}/healthz", **variables))

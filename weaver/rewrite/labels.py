@@ -12,7 +12,6 @@ from itertools import accumulate, count
 from typing import NamedTuple
 
 from weaver.formats.transcript import Document, Opaque, Run, Transcript, Turn, words_of
-from weaver.rewrite.finders.fields import unscored
 from weaver.rewrite.memory import number
 from weaver.rewrite.text import ending, shown
 
@@ -79,22 +78,6 @@ def relabel(prompt: Transcript) -> Transcript:
         key = f"\n{key}" if ends_line else f"\n{key}\n"
         runs[index] = run._replace(documents=tuple(documents), key=key)
     return prompt.with_runs(runs)
-
-
-def part_scores(prompt: Transcript) -> Transcript:
-    """A score would spoil the prefix as a rank does, so it goes behind the documents. In a tool's
-    result it stays, since the copy that moves has none.
-    """
-    runs = {}
-    for index, run in prompt.runs():
-        if run.choice.relabelled and has_scores(prompt.turns[index], run):
-            plain = (each._replace(markup=unscored(each.markup)) for each in run.documents)
-            runs[index] = run._replace(documents=tuple(plain), scores_apart=True)
-    return prompt.with_runs(runs)
-
-
-def has_scores(turn: Turn, run: Run) -> bool:
-    return turn.role != "tool" and all(each.score for each in run.documents)
 
 
 def _texts(turn: Turn) -> Iterator[str]:

@@ -9,11 +9,12 @@ from weaver.planner.decision import FullPrompt
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite import cutting, layout
 from weaver.rewrite.gains import Gain, Gains
-from weaver.rewrite.labels import has_scores, part_scores, relabel
+from weaver.rewrite.labels import relabel
 from weaver.rewrite.memory import Memory, Numbers
 from weaver.rewrite.planning import Planned, Planning, planned_turn
 from weaver.rewrite.recall import Allowed, choices, recall, restore
 from weaver.rewrite.references import shorten
+from weaver.rewrite.scores import has_scores, part_scores
 from weaver.rewrite.templates import Templates
 
 

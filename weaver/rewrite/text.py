@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from weaver.excerpts.marks import MARK
-from weaver.formats.transcript import Coding, Document, Hashed, Mark, Opaque, Part, Run, Turn
+from weaver.formats.transcript import Coding, Document, Hashed, Mark, Part, Run, Turn
 from weaver.formats.wire import as_json
 from weaver.inputs.tokens import estimate
 
