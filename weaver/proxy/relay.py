@@ -37,6 +37,8 @@ class Relay:
         exchange = self.exchange
         try:
             while True:
+                if exchange:
+                    await off_loop(len(exchange.body), exchange.sending)
                 async with self._request(replica, rank) as response:
                     if self.has_spare and self._is_elsewhere(response.status):
                         return False
@@ -61,7 +63,6 @@ class Relay:
             return self.upstream.send(
                 self.scope, self.scope["headers"], self.raw, replica, False, rank
             )
-        exchange.sending()
         headers = exchange.headers(self.scope["headers"])
         return self.upstream.send(self.scope, headers, exchange.body, replica, exchange.reads, rank)
 
