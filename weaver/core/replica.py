@@ -90,7 +90,7 @@ class Replica:
     def _tied(self, request: Request, path: Sequence[int]) -> list[int]:
         """The policy orders each free group by its first chunk. The others follow, as ranked."""
         groups = ties.groups_of(request.ties)
-        start = ties.allowed_start(path, request.ties)
+        start = ties.allowed_start(path, groups)
         placed = set(start)
         rest = [first for first in groups if first not in placed]
         free = [first for first in rest if request.ties[first] is not Tie.STAYS]

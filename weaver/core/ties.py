@@ -1,6 +1,6 @@
 """Orders for chunks that are not all free: some go on from another, and some may not move ahead."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from weaver.core.request import Tie
 
@@ -15,9 +15,8 @@ def groups_of(ties: Sequence[Tie]) -> dict[int, list[int]]:
     return groups
 
 
-def allowed_start(path: Sequence[int], ties: Sequence[Tie]) -> list[int]:
-    """Return as much of a cached path as the ties allow, with its last group completed."""
-    groups = groups_of(ties)
+def allowed_start(path: Sequence[int], groups: Mapping[int, list[int]]) -> list[int]:
+    """Return as much of a cached path as the groups allow, with its last group completed."""
     start: list[int] = []
     while len(start) < len(path):
         first = path[len(start)]

@@ -21,19 +21,23 @@ class Conversations:
         self._next = LRUCache[int, set[int]](_REMEMBERED)
 
     def of(self, came: Transcript) -> int:
-        name = hash(came.context)
-        for name in _names(came):
-            if len(self._next.get(name, ())) < _BRANCHES:
-                break
-        return name
+        return self._first_own(came, _names(came))
 
     def see(self, came: Transcript) -> int:
-        conversation = self.of(came)
         names = _names(came)
-        following = next(names, None) if conversation in names else None
+        conversation = self._first_own(came, names)
+        following = next(names, None)
         if following is not None:
             self._next.setdefault(conversation, set()).add(following)
         return conversation
+
+    def _first_own(self, came: Transcript, names: Iterator[int]) -> int:
+        """Take `names` only as far as that turn."""
+        name = hash(came.context)
+        for name in names:
+            if len(self._next.get(name, ())) < _BRANCHES:
+                break
+        return name
 
 
 def _names(came: Transcript) -> Iterator[int]:
