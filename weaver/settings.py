@@ -111,6 +111,7 @@ Size = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
 Retention = Annotated[Count | Literal["all"], BeforeValidator(_retention)]
 
+LayoutName = Literal["as_sent", "chunks_first", "append_only"]
 Switch = Annotated[bool, BeforeValidator(_fold)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split), AfterValidator(_distinct)]
 Endpoints = Annotated[str, BeforeValidator(_joined), AfterValidator(_endpoints)]
@@ -210,6 +211,11 @@ class Settings(
         return max(32_768, self.cache_tokens // 64, self.offload_tokens // 64)
 
     @property
+    def cuts(self) -> bool:
+        """Whether chunks may be cut to excerpts."""
+        return self.excerpt != 1
+
+    @property
     def key(self) -> bytes:
         return self.salt_key.get_secret_value().encode() if self.salt_key else b""
 
@@ -280,8 +286,12 @@ class ProxySettings(Settings, frozen=True):
     """A regular expression for the start of each chunk, whose group `label` is its rank."""
     tool: Names = ()
     """The tools whose results are retrieved documents. A `*` in a name stands for anything."""
-    layout: Annotated[Literal["as_sent", "chunks_first"], BeforeValidator(_fold)] = "as_sent"
-    """With `chunks_first`, documents may move ahead of the question and the history."""
+    layout: Annotated[LayoutName, BeforeValidator(_fold)] = "as_sent"
+    """With `chunks_first`, documents may move ahead of the question and the history. With
+    `append_only`, a chat's documents may also stay in the turns that they came with."""
+    public_documents: Switch = False
+    """Whoever may call with a key and a tenant may read all of their documents. `bridge` needs it
+    in the proxy, and `append_only` then needs no named reader."""
     tenant_header: Names = ()
     """The header that names the tenant, in place of `X-Tenant-ID`."""
     strict_tenants: Annotated[bool, BeforeValidator(lambda value: _fold(value) or False)] = False
@@ -292,12 +302,17 @@ class ProxySettings(Settings, frozen=True):
     """Shortens a chunk that already stands in full earlier in the conversation."""
     relabel: Switch = False
     """Reorders numbered documents, under labels of weaver's own. Unless you set it, it goes on with
-    `auto`, with `chunks_first`, and with a rank in `tag` or `split`."""
+    `auto`, with a `layout`, and with a rank in `tag` or `split`."""
+    verify: Annotated[Share, Field(le=1)] = 0.0
+    """The share of rewritten requests whose answer is checked, after the client has its reply."""
+    judge: Annotated[str | Callable[..., Any] | None, BeforeValidator(_scorer)] = None
+    """Tells whether two answers agree: `MODULE:FUNCTION`, or a model's name. By default it is the
+    request's own model."""
 
     @property
     def moves(self) -> bool:
         """Whether documents may go ahead of the question."""
-        return self.layout == "chunks_first" if "layout" in self.model_fields_set else self.auto
+        return self.layout != "as_sent" if "layout" in self.model_fields_set else self.auto
 
     @property
     def relabels(self) -> bool:

@@ -20,11 +20,13 @@ _SWITCH_SECONDS = 0.0005
 _FOR_THE_APP = (
     *("upstream", "auto", "preset", "tag", "split", "tenant_header", "store", "route_header"),
     *("strict_tenants", "layers", "retention", "off_file"),
+    *("public_documents", "judge"),
     *("tool", "layout", "shadow", "trace", "policy", "scorer", "config"),
 )
 _AS_GIVEN = (
     *("replicas", "pin", "keep", "excerpt", "whole", "sliding_window", "layer_ratio"),
     *("offload_tokens", "baseline", "references", "relabel", "holdout", "holdout_seconds"),
+    *("bridge", "verify"),
 )
 """For these, 0 and false are values."""
 
@@ -56,7 +58,21 @@ def serve(
     ] = None,
     layout: Annotated[
         str | None,
-        typer.Option(help="chunks_first moves documents ahead of the question. [as_sent]"),
+        typer.Option(
+            help="chunks_first moves documents ahead of the question. append_only also keeps a"
+            " chat's documents in their turns. [as_sent]"
+        ),
+    ] = None,
+    public_documents: Annotated[
+        bool,
+        typer.Option("--public-documents", help="Each key and tenant may read all its documents."),
+    ] = False,
+    bridge: options.Bridge = None,
+    verify: Annotated[
+        float | None, typer.Option(help="The share of rewritten requests to check. [0]")
+    ] = None,
+    judge: Annotated[
+        str | None, typer.Option(help="MODULE:FUNCTION, or a model. [the request's own model]")
     ] = None,
     tenant_header: Annotated[
         str | None, typer.Option(help="The header that names the tenant. [X-Tenant-ID]")

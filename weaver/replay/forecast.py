@@ -135,7 +135,7 @@ def _lossy(
     if kept or usual > 2:
         steps["spares"] = kept or {"keep": math.ceil(KEPT * usual)}, bool(kept)
     if has_text and sizes:
-        asked = settings.excerpt < 1
+        asked = settings.cuts
         steps["excerpts"] = kept | {"excerpt": settings.excerpt if asked else EXCERPT}, asked
     return steps
 

@@ -59,7 +59,7 @@ def replay(
     tallies: dict[str, Tally] = {n: _tally(n, capacity, settings) for n in POLICIES if n in wanted}
     if settings.bridge and "best" in tallies:
         tallies["unbridged"] = _tally("best", capacity, settings.but(bridge=0))
-    if settings.excerpt < 1:
+    if settings.cuts:
         tallies["uncut"] = _tally(chosen, capacity, settings.but(excerpt=1))
     baseline = tallies["retrieval"]
     sizes = {max(round(capacity * factor), 1) for factor in SWEEP} - {capacity} if sweep else ()

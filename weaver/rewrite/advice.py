@@ -92,7 +92,7 @@ class Advice:
                 self._would_help(TOOL, turn.call.tool)
         if not self._settings.shortens and has_repeats(runs.values()):
             self._would_help(REFERENCES)
-        cuts = self._settings.excerpt < 1 or self._settings.keep is not None
+        cuts = self._settings.cuts or self._settings.keep is not None
         if cuts and run.coding is Coding.BLOCKS and not self._warned:
             self._warned = True
             logger.warning(_UNCUT)

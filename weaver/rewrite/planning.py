@@ -149,7 +149,7 @@ class Planning:
         cut or dropped. Elsewhere they are tied, so that the first can hit without the others.
         """
         settings = self._items.planner.state.settings
-        if settings.pin or settings.excerpt < 1 or settings.keep:
+        if settings.pin or settings.cuts or settings.keep:
             return run.groups()
         return [[rank] for rank in range(len(run.documents))]
 
