@@ -23,7 +23,5 @@ class Spec(NamedTuple):
     pin: int
     bridge: float
     keep: int | None
-    excerpt: float
-    whole: int
     window_tokens: float
     max_age: float

@@ -69,7 +69,7 @@ class Planner:
         free = order is None
         earlier = None
         if self.excerpts and trim.given is None:
-            whole = max(trim.rank(spec.whole), spec.pin)
+            whole = max(trim.rank(self.state.settings.whole), spec.pin)
             request = replace(request, shares=self.excerpts.shares(request, whole))
         full = request
         if order is not None:

@@ -1,5 +1,7 @@
 """The `Policy` seam: in what order, given a cache model? A policy holds no cache."""
 
+from collections.abc import Iterable
+
 from weaver.core.caches.model import CacheModel
 from weaver.core.request import Erasure, Request
 
@@ -19,6 +21,10 @@ class Policy:
     ) -> list[int]:
         """Return `first`, and then `rest`, which comes in rank order. Both may be used up."""
         return first + rest
+
+    def demand(self, request: Request, ranks: Iterable[int]) -> int:
+        """Return how many recent requests are known to have retrieved all of those chunks."""
+        return 0
 
     def learn(self, request: Request) -> int:
         """Take note of a recorded request. Return the number that `unlearn` takes."""

@@ -1,6 +1,6 @@
 """The default policy: the longest cached path, and then an order for the requests to come."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from weaver.core.caches.model import CacheModel
 from weaver.core.policies.base import Policy
@@ -77,6 +77,12 @@ class Best(Policy):
             rest.remove(choice)
             common, total = chosen, wanted
         return first + rest
+
+    def demand(self, request: Request, ranks: Iterable[int]) -> int:
+        common = self._masks.get(request.context, 0)
+        for rank in ranks:
+            common &= self._masks.get(request.keys[rank], 0)
+        return common.bit_count()
 
     def learn(self, request: Request) -> int:
         retrieved = request.keys
