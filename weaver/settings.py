@@ -165,9 +165,10 @@ class Settings(
     scorer: Annotated[str | Callable[..., Any] | None, BeforeValidator(_scorer)] = None
     """Scores sentences for excerpts: a function, or a cross-encoder or its name."""
     window_tokens: Size = 8192
-    """The model's context window, which a bridge never takes a prompt past."""
+    """The model's context window, which neither a bridge nor `append_only` takes a prompt past."""
     max_age: Annotated[float, Field(gt=0), BeforeValidator(_no_bool)] = 3600
-    """Seconds after its last retrieval for which a bridge may add a chunk; `inf` for no limit."""
+    """Seconds after its last retrieval for which a bridge may add a chunk; `inf` for no limit.
+    The proxy's `append_only` keeps a chat for as long, or for 15 minutes if that is less."""
     attention_tokens: Size | None = None
     """The length of prompt at which one more token costs twice as much to compute."""
     cached_price: Annotated[Share, Field(le=1)] = 0.1
@@ -323,7 +324,8 @@ class ProxySettings(Settings, frozen=True):
 
     @property
     def shortens(self) -> bool:
-        return self.references if "references" in self.model_fields_set else self.auto
+        is_implied = self.auto or self.layout == "append_only"
+        return self.references if "references" in self.model_fields_set else is_implied
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:
