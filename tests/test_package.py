@@ -98,7 +98,7 @@ def test_the_base_install_plans_and_names_each_missing_extra(wheel, tmp_path):
     )
     assert run(command, "plan", FIXTURES / "trace-v1.jsonl", cwd=tmp_path).stdout.count("\n") == 4
     replay = command, "replay", FIXTURES / "trace-v1.jsonl"
-    assert "Recommendation" in run(*replay, cwd=tmp_path).stdout
+    assert "What it rests on" in run(*replay, cwd=tmp_path).stdout
     assert "rag-weaver[report]" in run(*replay, "--html", "page.html", cwd=tmp_path).stderr
     demo = run(command, "demo", cwd=tmp_path)
     assert (demo.returncode, demo.stderr.count("\n")) == (2, 1)

@@ -21,6 +21,7 @@ from weaver.planner.decision import FullPrompt
 from weaver.planner.excerpts import Trim, of_questions
 from weaver.planner.plan import Plan, decision_of
 from weaver.rewrite.labels import Labels, new_label, numbers_in
+from weaver.telemetry.reports import SEEN
 
 __all__ = ["Prompt", "PromptBuilder"]
 
@@ -254,6 +255,8 @@ class PromptBuilder:
             system, before, sources = _marked(kind, places, system, before, sources)
         user = {"role": "user", "content": asking if after else _joined(sources, asking)}
         messages = [*system, *before, *_with_sources(sources, after), user]
+        if decision:
+            decision.memo[SEEN] = True
         if decision and runtime.settings.kv_events:
             with contextlib.suppress(TypeError):  # a scope that has no salt
                 decision.prompt = FullPrompt(messages, tools, runtime.cache_salt(scope))

@@ -117,7 +117,8 @@ def test_a_command_runs(line, cli, monkeypatch):
         result = cli(name, *arguments, stdin=b"Why?\n")
         if "too noisy" not in result.err:
             break
-    assert (result.status, bool(result.out)) == (0, True), result.err
+    status = 4 if name == "quality" else 0  # one question is too few to tell
+    assert (result.status, bool(result.out)) == (status, True), result.err
     if name == "calibrate":
         printed = tomllib.loads(result.out.removeprefix("version = 1"))
         assert {"block_size", "cached_price"} <= ProxySettings(**printed).model_fields_set

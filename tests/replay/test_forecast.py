@@ -144,7 +144,7 @@ def test_the_lines_to_paste_run_and_carry_the_settings(cli, path, replay):
     )
     exec("\n".join(report["paste"]), namespace)
     namespace["middleware"].close()
-    assert "`weaver quality` tries neither --layout nor" in report["next_step"]
+    assert "Check the answers with `weaver quality`" in report["next_step"]
     assert (report["forecast"]["chosen"], report["settings"]["cache_from"]) == ("excerpts", "given")
 
     rows = json_lines(path.read_text())
@@ -234,9 +234,9 @@ def test_any_other_trace_states_its_assumptions_first_and_the_other_layouts(cli,
     assert len("".join(used["chunks"])) < len("".join(TOWNS)) / 2
 
     advice = cli("replay", path, "--html", page := path.with_suffix(".html")).out
-    assert advice.split("Recommendation\n")[1].startswith("The trace does not record")
+    assert advice.split("What it rests on\n")[1].startswith("The trace does not record")
     text = page.read_text("utf-8")
-    parts = "does not record", "Turn weaver on if", "10 GPUs", "weaver.reorder", "<svg", "oracle:"
+    parts = "Turn weaver on if", "weaver.reorder", "10 GPUs", "does not record", "<svg", "oracle:"
     assert sorted(parts, key=text.index) == [*parts]
     assert "your cache" not in (text + advice).lower()
 

@@ -85,6 +85,11 @@ class Middleware:
         """Return the totals as metrics, for `prometheus_client.REGISTRY.register`."""
         return collector(self.stats)
 
+    def forget(self) -> None:
+        """Remove the documents that are kept for chats and bridges, in all workers of the store."""
+        for rewriter in self._all():
+            rewriter.forget()
+
     def close(self) -> None:
         """Let go of the engine's server and of the store. The HTTP clients stay open."""
         for rewriter in self._all():

@@ -24,6 +24,7 @@ from weaver.errors import SettingsError
 from weaver.formats import FORMATS, read_usage
 from weaver.formats.streams import EventStream
 from weaver.formats.transcript import Json
+from weaver.formats.usage import get
 from weaver.formats.wire import compact
 from weaver.planner.stats import Stats
 from weaver.rewrite import field
@@ -82,6 +83,10 @@ class Hook(CustomLogger):  # type: ignore[misc]
         """Return those as metrics, for `prometheus_client.REGISTRY.register`."""
         return collector(self.stats)
 
+    def forget(self) -> None:
+        """Remove the documents that are kept for chats and bridges, in all workers of the store."""
+        self._rewriter.forget()
+
     async def async_pre_call_deployment_hook(self, kwargs: Json, call_type: Any) -> None:
         if flight := self._flight(kwargs):
             flight.attempting(kwargs)
@@ -113,6 +118,8 @@ class Hook(CustomLogger):  # type: ignore[misc]
     async def _begin(self, data: Json, call_type: str, key: Any) -> "_Flight":
         wire = _CALLS[call_type]
         body = {name: data[name] for name in data if not name.startswith(_ITS_OWN)}
+        if reader := get(data, "proxy_server_request.body.metadata.user_id"):
+            body["metadata"] = {"user_id": reader}
         body |= wire.ask_for_usage(body)  # LiteLLM sees to that, so the exchange must not
         raw = json.dumps(body, default=repr).encode()
         headers = _headers(data)

@@ -10,6 +10,7 @@ from weaver.cli.ask import ask
 from weaver.cli.calibrate import calibrate
 from weaver.cli.demo import demo
 from weaver.cli.doctor import doctor
+from weaver.cli.forget import forget
 from weaver.cli.output import warn
 from weaver.cli.plan import plan
 from weaver.cli.quality import quality
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, ask, replay, quality, serve, plan, size, calibrate, doctor):
+for command in (demo, ask, replay, quality, serve, forget, plan, size, calibrate, doctor):
     app.command()(command)
 
 

@@ -2,8 +2,11 @@
 
 import gc
 import os
+import signal
 import socket
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -139,9 +142,16 @@ def serve(
         quiet |= {"access_log": False, "proxy_headers": False}
         server = uvicorn.Config(application, timeout_graceful_shutdown=DRAIN_SECONDS, **quiet)
         warn(f"Serving http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        _forget_at_signal(application.state.forget)
         gc.freeze()  # else each full collection walks every module, while requests wait
         sys.setswitchinterval(_SWITCH_SECONDS)
         uvicorn.Server(server).run([listener])
+
+
+def _forget_at_signal(forget: Callable[[], None]) -> None:
+    """A thread does it, since the signal may come while the main one holds a lock."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=forget).start())
 
 
 def _listen(host: str, port: int) -> socket.socket:

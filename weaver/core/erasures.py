@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 from weaver.core.request import Erasure, Request
 
 REMEMBERED = 1024
+EVERYTHING = Erasure(None, None, None)
 
 
 class Erasures:

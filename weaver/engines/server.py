@@ -31,6 +31,7 @@ class Server(Engine):
         self.model: str = entry["id"]
         self.source = entry.get("root") or self.model  # the model's folder, or its name on the hub
         self.window = size(entry.get("max_model_len"))
+        self.truncates = entry.get("owned_by") == "library"  # Ollama, which refuses no prompt
         self.version: str | None = None
         self.caching: bool | None = None  # what the server says of its prefix cache
         self.ranks = 1  # data-parallel ones; `cache_tokens` is for each

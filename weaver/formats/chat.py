@@ -72,6 +72,10 @@ class Chat(WireFormat):
             {"role": "tool", "tool_call_id": CALL_ID, "content": added.result},
         )
 
+    def binds(self, body: Json) -> bool:
+        messages = objects(body.get("messages"))
+        return any(message.get(name) for message in messages for name in _GATEWAYS_THOUGHTS)
+
     def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
         """A gateway may not pass the provider's remedy on, so the stale blocks are dropped here."""
         messages = [

@@ -81,6 +81,11 @@ class Messages(WireFormat):
         indexes = {(*path, name): get(each, name) for path, each in found for name in names}
         return {path: index for path, index in indexes.items() if type(index) is int}
 
+    def binds(self, body: Json) -> bool:
+        blocks = (block for each in objects(body.get("messages")) for _, block in _blocks(each))
+        has_thought = any(get(block, "type") in _THOUGHTS for block in blocks)
+        return has_thought or get(body, "thinking.type") not in (None, "disabled")
+
     def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
         thinking = body.get("thinking") or {"type": "adaptive"}
         if not isinstance(thinking, dict):

@@ -33,6 +33,9 @@ class Ollama(Chat):
                 asked = add_calls(message, calls)
             yield from turns
 
+    def window(self, body: Json) -> int | None:
+        return figure(body, "options.num_ctx")
+
     def chat_messages(self, body: Json) -> None:
         return None
 

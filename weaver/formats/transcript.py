@@ -79,6 +79,13 @@ class Document(NamedTuple):
     """Weaver's, which is written in place of the client's."""
     short: str | None = None
     """A pointer or an excerpt, which is written in place of the text."""
+    added: bool = False
+    """Whether the client has not sent it this time: it is kept, or bridged."""
+
+    @property
+    def heading(self) -> str:
+        """What stands around its text and tells it from a copy elsewhere, such as a title."""
+        return "".join(each for each in self.bare if isinstance(each, str)).strip()
 
 
 class Layout(IntEnum):
@@ -135,6 +142,8 @@ class Run(NamedTuple):
     """Where `closing` has their labels again."""
     guessed: bool = False
     """Whether only white space joins them, so that each may be a paragraph of a document."""
+    continues: bool = False
+    """Whether weaver has put earlier turns' documents back before it."""
 
     @property
     def labelled(self) -> bool:
@@ -183,7 +192,7 @@ class Turn(NamedTuple):
     call: Call | None = None
     """For a result, if its call is certain and did not fail."""
     signed: bool = False
-    """Whether a part is signed or encrypted, so that the provider may check what precedes it."""
+    """Whether a part is signed or encrypted, and so must never be changed."""
     for_code: bool = False
     """Whether it is a result that goes to the model's running code, and not to the model."""
     first_result: int | None = None
@@ -200,6 +209,12 @@ class Turn(NamedTuple):
     """Whether it is weaver's own."""
     name: bytes = b""
     """Stands for it and for all before it, as the client sent them."""
+    loose: bool = False
+    """Whether its signature is known to hold whatever precedes it."""
+
+    @property
+    def binds(self) -> bool:
+        return self.signed and not self.loose
 
     @property
     def instructs(self) -> bool:
@@ -215,6 +230,10 @@ class Transcript(NamedTuple):
     turns: tuple[Turn, ...]
     context: bytes = b""
     """Stands for the caller, the model and its tools, which hold for a whole conversation."""
+    dropped: Path = ()
+    """Leads to a message of the body that is left out, since another turn now has its text."""
+    chat: bytes = b""
+    """In a trace, this is the same for all of a chat's requests."""
 
     def runs(self) -> Iterator[tuple[int, Run]]:
         """Yield each run that has documents, with the index of its turn."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from weaver.formats.content import unmarked
 from weaver.formats.streams import EventStream
 from weaver.formats.transcript import INSTRUCTING, Call, Json, Path, Turn
-from weaver.formats.usage import Counts
+from weaver.formats.usage import Counts, get
 
 _PREFIX = "model", "tools", "functions", "chat_template", "chat_template_kwargs"
 _UNMAPPED = (
@@ -17,6 +17,7 @@ _UNMAPPED = (
 )
 """Fields that bind a reply to a schema, or that give it in a form in which no label is mapped."""
 _LIMITS = "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "num_predict"
+_READERS = "user", "safety_identifier", "metadata.user_id"
 _FEW_TOKENS = 16
 """A label takes up to six."""
 _CLIENT_TOOLS = None, "function", "custom", "namespace"
@@ -116,16 +117,30 @@ class WireFormat(ABC):
             return "stored"
         if any(_is_unmapped(name, value) for name, value in body.items()):
             return "structured"
-        limits = (
-            each.get(name) for each in objects([body, body.get("options")]) for name in _LIMITS
-        )
-        if any(isinstance(limit, int | float) and 0 <= limit < _FEW_TOKENS for limit in limits):
+        if min(reply_limits(body), default=_FEW_TOKENS) < _FEW_TOKENS:
             return "short"
         tools = objects(body.get("tools")) + objects(body.get("functions"))
         run_by_server = any(tool.get("type") not in _CLIENT_TOOLS for tool in tools)
         if run_by_server or body.get("mcp_servers") or _may_refuse_label(tools):
             return "tools"
         return ""
+
+    def binds(self, body: Json) -> bool:
+        """Tell whether it shows thinking that a provider may bind to all that precedes it."""
+        return False
+
+    def drops_history(self, body: Json) -> bool:
+        """Tell whether the server may leave out earlier turns, to which no pointer may lead."""
+        items = [*objects(body.get("messages")), *objects(body.get("input"))]
+        items += [block for item in items for block in objects(item.get("content"))]
+        is_compacted = any(item.get("type") == "compaction" for item in items)
+        is_cleared = "clear_tool_uses" in str(body.get("context_management"))
+        is_cut = body.get("truncation") == "auto" or bool(body.get("truncate_prompt_tokens"))
+        return is_compacted or is_cleared or is_cut
+
+    def window(self, body: Json) -> int | None:
+        """Return the context window, if the request sets it."""
+        return None
 
     def unbound(self, body: Json) -> tuple[Json, dict[str, str]] | None:
         """Return a body whose signed reasoning need not fit what precedes it, and the values to
@@ -154,6 +169,18 @@ class WireFormat(ABC):
 
     @abstractmethod
     def event(self, event: Json) -> Event: ...
+
+
+def reply_limits(body: Json) -> list[float]:
+    """Return each limit that a request sets on its reply's tokens."""
+    given = (each.get(name) for each in objects([body, body.get("options")]) for name in _LIMITS)
+    return [limit for limit in given if isinstance(limit, int | float) and limit >= 0]
+
+
+def reader_of(body: Json) -> tuple[str, ...]:
+    """Return each name that a request gives to the person whom it is for."""
+    names = (get(body, path) for path in _READERS)
+    return tuple(str(name) for name in names if type(name) in (str, int) and str(name).strip())
 
 
 def _is_unmapped(name: str, value: Any) -> bool:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from weaver.api import Weaver, runtime_of
 from weaver.errors import SettingsError, require
-from weaver.settings import ProxySettings, load
-from weaver.support.faults import logger
+from weaver.settings import ProxySettings, Settings, load
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -42,6 +41,7 @@ def create_app(
         require(module, "proxy")
     from weaver.proxy.app import Proxy
     from weaver.proxy.upstream import Upstream
+    from weaver.rewrite.bridging import allowed_bridge
     from weaver.rewrite.finders import Finders
     from weaver.rewrite.rewriter import Rewriter
 
@@ -51,13 +51,14 @@ def create_app(
     named |= {"auto": auto, "references": references}
     named |= {"relabel": relabel, "strict_tenants": strict_tenants}
     own = load(ProxySettings, settings.get("config"), settings | named)
+    only_here = ProxySettings.model_fields.keys() - Settings.model_fields.keys()
+    settings = {name: value for name, value in settings.items() if name not in only_here}
     Finders(own)  # a mistake shows before the upstream is asked
     behind = Upstream(own.upstream, *own.route_header[:1])
-    if own.bridge:
-        logger.warning("The proxy never bridges, since it cannot know who may read what.")
     if bool(own.replicas) != bool(behind.header) or (behind.header and len(behind.urls) > 1):
         raise SettingsError("--route-header and --replicas go together, with one --upstream")
-    settings |= {"engine": behind.reachable(), "replicas": own.replicas or behind.urls, "bridge": 0}
+    settings |= {"engine": behind.reachable(), "replicas": own.replicas or behind.urls}
+    settings["bridge"] = allowed_bridge(own)
     settings["baseline"] = own.baseline or "baseline" not in own.model_fields_set
     weaver = Weaver(**settings) if behind.header else _Routing(**settings)
     rewriter = Rewriter(runtime_of(weaver), own)

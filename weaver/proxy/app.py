@@ -57,7 +57,9 @@ class Proxy:
             self._rewriter.close()
 
         routes = [Route("/healthz", health), Route("/metrics", metrics), Mount("", self)]
-        return Starlette(routes=routes, lifespan=lifespan)
+        application = Starlette(routes=routes, lifespan=lifespan)
+        application.state.forget = self._rewriter.forget
+        return application
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -58,7 +58,7 @@ class Rehearsal:
         own = self._settings.but(**options)
         runtime = Runtime(own)
         runtime.state.listeners.clear()  # whose totals and hints are for real traffic
-        steps = Steps(runtime.items, Memory(runtime.store))
+        steps = Steps(runtime.items, Memory(runtime.store), self._fit)
         allowed = Allowed(references=own.references, chunks_first=own.layout == "chunks_first")
 
         def rewritten(request: Sent) -> Transcript:

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from weaver.formats.transcript import Coding, Transcript, Turn, words_of
+from weaver.rewrite.appending import chat_of
 from weaver.rewrite.finders import is_overlooked
 from weaver.rewrite.finders.lists import is_json
+from weaver.rewrite.outlook import TURNS
 from weaver.rewrite.references import has_repeats
 from weaver.rewrite.templates import is_preceded
 from weaver.settings import ProxySettings, as_arguments, as_flags
@@ -15,6 +17,7 @@ from weaver.support.faults import logger
 from weaver.support.threads import ForkSafeLock
 
 LAYOUT, REFERENCES, TOOL = "--layout chunks_first", "--references", "--tool"
+APPEND = "--layout append_only"
 _OPTIONS = {
     LAYOUT: "the chunks come after a question or a history, so no order of them can hit the cache",
     REFERENCES: "a conversation holds the same chunk more than once",
@@ -40,6 +43,13 @@ LABELS_STAY = {
     "setting": "to reorder them takes --relabel, under which a small model cites less well",
 }
 """Why labelled documents keep the client's labels and order."""
+_NOT_KEPT = {
+    "reader": "they name no reader. Have the client send `user`, `safety_identifier` or"
+    " `metadata.user_id`, or use --public-documents if each key may read every document",
+    "labels": "their documents have numbers that must stay, and would mean others in a later turn",
+    "tools": "they offer tools, to which the number of a kept document could be passed",
+}
+"""Why `append_only` does not act."""
 _UNCUT = (
     "weaver sends `search_result` blocks whole, and all of them: a citation holds their indexes."
 )
@@ -63,6 +73,7 @@ class Advice:
         self._settings = settings
         self._unread = set[str]()
         self._reasons = Counter[str]()
+        self._not_kept = Counter[str]()
         self._found = False
         self._warned = False
         self._guard = ForkSafeLock()
@@ -111,6 +122,33 @@ class Advice:
             told = "weaver has left the labelled documents of %d requests in their order: %s."
             logger.warning(told, _OFTEN, self._worded(LABELS_STAY[reason]))
 
+    def not_kept(self, came: Transcript, reader: Hashable, labels_stay: str) -> None:
+        """Take a request on which `append_only` has not acted."""
+        chat = chat_of(came)
+        if chat is None or not (reader is None or chat.run.labelled):
+            return
+        reason = "reader" if reader is None else "labels" if labels_stay else "tools"
+        with self._guard.lock:
+            self._not_kept[reason] += 1
+            times = self._not_kept[reason]
+        if times == _OFTEN:
+            told = "weaver has not kept the documents of %d requests: %s."
+            logger.warning(told, _OFTEN, self._worded(_NOT_KEPT[reason]))
+
+    def would_append(self, saving: float, growth: float) -> None:
+        with self._guard.lock:
+            self.options[APPEND] += TURNS
+            times = self.options[APPEND]
+        if times == TURNS:
+            logger.warning(
+                "weaver could save more: these chats drop their old documents. With %s, their"
+                " follow-ups would compute an estimated"
+                " %.0f%% fewer tokens, in prompts %.1f times as long. That needs a `user` in each"
+                " request, or %s.",
+                *(self.spell({"layout": "append_only"}), 100 * saving, growth),
+                self.spell({"public_documents": True}),
+            )
+
     def _would_help(self, option: str, name: str = "") -> None:
         with self._guard.lock:
             self.options[option] += 1
@@ -135,6 +173,7 @@ class Advice:
         """Take a sentence that names flags."""
         if self._settings.upstream:
             return sentence
+        sentence = sentence.replace("--public-documents", "--public_documents")
         return re.sub(r"--(\w+)", r"the argument `\1`", sentence)
 
 

@@ -18,6 +18,8 @@ class Gain(NamedTuple):
     tokens: float
     """What these documents hit, or the usual share of them if that is more: documents that miss
     now are the prefix of later requests."""
+    least: float
+    """The smaller of those two."""
     context: bytes
     mean: tuple[float, int]  # the usual share, and the requests that it covers, with this one
     planner: Planner
@@ -46,7 +48,8 @@ class Gains:
         mean, count = self._means.get(context) or (1.0, 1)  # with no evidence, it is worth a try
         count = min(count + 1, _WINDOW)
         updated = mean + (hit / max(request.tokens, 1) - mean) / count
-        return Gain(max(hit, mean * request.tokens), context, (updated, count), planner, decision)
+        least, most = sorted((hit, mean * request.tokens))
+        return Gain(most, least, context, (updated, count), planner, decision)
 
     def record(self, gain: Gain) -> None:
         gain.planner.record(gain.decision)

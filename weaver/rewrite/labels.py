@@ -58,18 +58,22 @@ def key_line(labels: Mapping[str, str]) -> str:
 
 
 def relabel(prompt: Transcript) -> Transcript:
-    """Give weaver's labels, and their key, to the runs for which that was chosen."""
-    chosen = {n: run for n, run in prompt.runs() if run.choice.relabelled and run.labelled}
+    """Give weaver's labels, and their key, to the runs for which that was chosen.
+
+    A kept run has both already, and so have the documents that come again.
+    """
+    runs = {n: run for n, run in prompt.runs() if run.choice.relabelled and run.labelled}
+    chosen = {n: run for n, run in runs.items() if not run.key}
     if not chosen:
         return prompt
-    taken = numbers_in([prompt.tools, *(text for turn in prompt.turns for text in _texts(turn))])
+    taken = numbers_in(texts_of(prompt))
+    taken.update(each.own_label for run in runs.values() for each in run.documents)
     twins = Counter[tuple[str, str]]()
-    runs = {}
     for index, run in chosen.items():
         documents = []
         for document in run.documents:
             same = document.text, document.title
-            label = new_label(*same, taken, twins[same])
+            label = document.own_label or new_label(*same, taken, twins[same])
             twins[same] += 1
             taken.add(label)
             documents.append(document._replace(own_label=label))
@@ -78,6 +82,11 @@ def relabel(prompt: Transcript) -> Transcript:
         key = f"\n{key}" if ends_line else f"\n{key}\n"
         runs[index] = run._replace(documents=tuple(documents), key=key)
     return prompt.with_runs(runs)
+
+
+def texts_of(prompt: Transcript) -> list[str]:
+    """Return all the texts in which a number could be taken for a label."""
+    return [prompt.tools, *(text for turn in prompt.turns for text in _texts(turn))]
 
 
 def _texts(turn: Turn) -> Iterator[str]:
@@ -118,8 +127,13 @@ class Labels:
 
     @classmethod
     def of(cls, prompt: Transcript) -> "Labels":
-        documents = (each for _, run in prompt.runs() for each in _relabelled(run))
-        return cls({each.own_label: each.label for each in documents}, _kept(prompt))
+        """A document that the client has not sent this time is cited by its title, if at all."""
+        documents = [each for _, run in prompt.runs() for each in _relabelled(run)]
+        theirs = {each.own_label: each.label for each in documents if not each.added}
+        kept = set(_kept(prompt))
+        ranks = kept.union(theirs.values())
+        titles = {each.own_label: _title(each, ranks) for each in documents}
+        return cls(titles | theirs, kept)
 
     def __bool__(self) -> bool:
         return bool(self.theirs)
@@ -141,7 +155,7 @@ class Labels:
             upto = _RANGE.match(text, found.end())
             if upto and _ascii(upto[1]) in self.theirs:
                 theirs = (self.theirs[each] for each in self._between(label, _ascii(upto[1])))
-                edits.append(Edit(found.start(), upto.end(), ", ".join(dict.fromkeys(theirs)), ""))
+                edits.append(Edit(found.start(), upto.end(), _listed(theirs), ""))
             else:
                 edits.append(Edit(*found.span(), self.theirs[label], label))
         return edits
@@ -200,6 +214,19 @@ def shifted(offsets: Iterable[int], edits: Sequence[Edit]) -> list[int]:
         end = edits[begun - 1].end if begun else 0
         moved.append(max(offset, end) + growth[begun])
     return moved
+
+
+def _listed(labels: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, labels)))
+
+
+def _title(document: Document, ranks: set[str]) -> str:
+    """Return nothing for a title that could be read as a citation of another document."""
+    if not document.added:
+        return ""
+    numbers = {_ascii(digits).lstrip("0") or "0" for digits in re.findall(r"\d+", document.title)}
+    is_plain = re.search(r"[^\W\d]", document.title) and ranks.isdisjoint(numbers)
+    return document.title if is_plain else ""
 
 
 def _relabelled(run: Run) -> Iterator[Document]:

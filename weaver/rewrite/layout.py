@@ -52,13 +52,13 @@ class Offer(NamedTuple):
 
 
 def offer(prompt: Transcript) -> Offer | None:
-    """Nothing that is new moves ahead of a signature, or of documents that could not be read."""
+    """Nothing that is new moves ahead of bound thinking, or of documents that were not read."""
     turns = prompt.turns
     index, run = next(prompt.runs())
     first = _first_question(turns)
     if run.choice.layout is not None or first > index:
         return None
-    if any(turn.signed for turn in turns) or any(turn.unclear for turn in turns[:index]):
+    if any(turn.binds for turn in turns) or any(turn.unclear for turn in turns[:index]):
         return None
     if turns[index].retrieves:
         return _results_offer(prompt, index, first)

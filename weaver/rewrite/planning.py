@@ -3,10 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from weaver.core.cuts import Cuts, key_of
-from weaver.core.request import Tie
+from weaver.core.request import Request, Tie
 from weaver.formats.transcript import Coding, Hashed, Opaque, Part, Run, Transcript, Turn, words_of
 from weaver.inputs.items import Chunk, Frame
 from weaver.inputs.tokens import estimate
@@ -15,16 +17,24 @@ from weaver.planner.decision import Decision, FullPrompt
 from weaver.planner.excerpts import Trim
 from weaver.planner.items import ItemPlanner
 from weaver.planner.plan import Plan, decision_of
+from weaver.rewrite import bridging
 from weaver.rewrite.cutting import cuttable_texts
+from weaver.rewrite.earlier import Versions
 from weaver.rewrite.memory import number
+from weaver.rewrite.recall import Allowed
 from weaver.rewrite.references import has_moved
+from weaver.rewrite.simulation import CLOSING, Length, TokenFit
 from weaver.rewrite.text import document_strings, ending, joined, shown, tokens, turn_parts
 from weaver.support.threads import Worker
 
-CLOSING = 2
-"""Tokens that a chat template puts after a message."""
+MARGIN = 1.25
+"""For a length that the engine has not counted."""
 _WAITING = 64
 """Prompts that may wait for the tokenizer. Any more keep their estimates."""
+
+
+Count = Callable[[str, bool], int]
+"""Takes a text, and whether it is a turn of a history."""
 
 
 class Segment(NamedTuple):
@@ -33,6 +43,7 @@ class Segment(NamedTuple):
     key: int
     text: str
     extra: int = 0  # tokens of the chat template
+    is_said: bool = False  # whether it is a whole turn of a history
 
 
 class Segments(NamedTuple):
@@ -43,12 +54,12 @@ class Segments(NamedTuple):
     chunks: list[str]
     tail: int
 
-    def lengths(self, count: Callable[[str], int]) -> tuple[int, list[tuple[int, int]], list[int]]:
+    def lengths(self, count: Count) -> tuple[int, list[tuple[int, int]], list[int]]:
         def length(segment: Segment) -> int:
-            return segment.extra + (count(segment.text) if segment.text else 0)
+            return segment.extra + (count(segment.text, segment.is_said) if segment.text else 0)
 
         history = [(segment.key, length(segment)) for segment in self.history]
-        return sum(map(length, self.head)), history, list(map(count, self.chunks))
+        return sum(map(length, self.head)), history, [count(text, False) for text in self.chunks]
 
 
 class Planned(NamedTuple):
@@ -58,6 +69,14 @@ class Planned(NamedTuple):
     """The ranks of the documents in each of the planner's chunks."""
     guessed: bool
     """Whether a length is an estimate that the engine's tokenizer can improve."""
+
+
+class Held(NamedTuple):
+    """What the engine has of the start of a prompt."""
+
+    share: float
+    trust: float
+    """The share of such predictions that has lately come true."""
 
 
 def planned_turn(prompt: Transcript) -> int:
@@ -72,14 +91,28 @@ class Planning:
     in the background once it is sent.
     """
 
-    def __init__(self, items: ItemPlanner, counts_exactly: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        items: ItemPlanner,
+        versions: Versions,
+        fit: TokenFit,
+        counts_exactly: Callable[[], bool],
+    ) -> None:
         self._items = items
+        self._versions = versions
+        self._fit = fit
         self._counts_exactly = counts_exactly
-        self._uncounted = deque[tuple[Decision, Segments, FullPrompt | None]]()
+        self._uncounted = deque[Callable[[], None]]()
         self._counter = Worker(self._count_all, prepare=self._uncounted.clear)
 
     def plan(
-        self, prompt: Transcript, opening: int, scope: Hashable, avoid: Sequence[str], phase: Phase
+        self,
+        prompt: Transcript,
+        allowed: Allowed,
+        opening: int,
+        scope: Hashable,
+        avoid: Sequence[str],
+        phase: Phase,
     ) -> Planned:
         """A chat template puts `opening` tokens before each message."""
         index = planned_turn(prompt)
@@ -87,7 +120,7 @@ class Planning:
         assert run is not None
         segments = self._segments(prompt, index, opening)
         guessed: list[str] = []
-        head, history, lengths = segments.lengths(lambda text: self._length(text, guessed))
+        head, history, lengths = segments.lengths(partial(self._length, guessed))
         chunks = [Chunk(text, None, n) for text, n in zip(segments.chunks, lengths, strict=True)]
         tail = segments.tail + self._items.planner.state.settings.answer_tokens
         frame = Frame(scope, tuple(each.key for each in segments.head), head, tail, history)
@@ -105,8 +138,22 @@ class Planning:
             query, trim = None, Trim(given=cuts, ranks=[0] * len(units))
             texts = [run.documents[rank].text for rank in places]
         trim = trim._replace(ties=_ties(run, units))
+        gate = None
+        if allowed.bridges:
+            names = self._versions.names(prompt.context, run.documents)
+            chunks = bridging.passages(chunks, units, run, names)
+            gate = bridging.Gate(prompt, index, self._versions, allowed.has_tools)
         plan = self._items.plan(
-            chunks, frame, order=order, avoid=avoid, query=query, cut=texts, trim=trim, phase=phase
+            chunks,
+            frame,
+            allow=gate,
+            max_tokens=max(int(allowed.room / MARGIN), 0) if gate else None,
+            order=order,
+            avoid=avoid,
+            query=query,
+            cut=texts,
+            trim=trim,
+            phase=phase,
         )
         return Planned(plan, segments, units, bool(guessed))
 
@@ -115,10 +162,13 @@ class Planning:
         index = planned_turn(prompt)
         run = prompt.turns[index].run
         assert run is not None
-        plan, units = planned.plan, planned.units
+        plan = planned.plan
+        run, added = bridging.with_added(run, plan.added)
+        units = planned.units + added
         decision = decision_of(plan)
         cuts: Cuts = decision.cuts if decision else {}
-        sent = [place for place in plan.order if place is not None]
+        bridged = count(len(planned.units))
+        sent = [next(bridged) if place is None else place for place in plan.order]
         unsent = sorted(set(range(len(units))).difference(sent))
         pinned = max(len(sent) - self._items.planner.state.settings.pin, 0)
         places = *sent[:pinned], *unsent, *sent[pinned:]
@@ -136,34 +186,73 @@ class Planning:
         decision.prompt = None if planned.guessed else prompt
         self._items.record(planned.plan)
         if planned.guessed:
-            self._counter.wake()
-            if len(self._uncounted) < _WAITING:
-                self._uncounted.append((decision, planned.segments, prompt))
-            self._counter.nudge()
+            self._later(partial(self._count, decision, planned.segments, prompt))
+
+    def held(self, opening: int, scope: Hashable, prompt: Transcript, stop: int) -> Held:
+        """Take the turns before `stop`, and the replica that has most of them."""
+        segments = self._leading(prompt.turns[:stop], prompt, opening)
+        request = self._request(segments, scope, partial(self._length, []))
+        state = self._items.planner.state
+        with state.guard.lock:
+            replicas = [each for each in state.cluster.replicas if not each.feedback.silent]
+            hits = [(each.cache.hit(request, ()), each.feedback.trust) for each in replicas]
+        hit, trust = max(hits, default=(0, 1))
+        return Held(hit / max(request.prompt_tokens, 1), trust)
+
+    def record_whole(self, prompt: Transcript, opening: int, scope: Hashable, replica: int) -> None:
+        """Note that the engine holds these turns to their end, so that the next prompt can match
+        them. A plan's question and answer only take up room.
+        """
+        segments = self._leading(prompt.turns, prompt, opening)
+        guessed: list[str] = []
+        self._insert(segments, scope, replica, partial(self._length, guessed))
+        if guessed:
+            self._later(partial(self._insert, segments, scope, replica, self._counted))
 
     def close(self) -> None:
         self._counter.stop(wait=None)
 
+    def _request(self, segments: Segments, scope: Hashable, count: Count) -> Request:
+        head, history, _ = segments.lengths(count)
+        frame = Frame(scope, tuple(each.key for each in segments.head), head, 0, history)
+        return self._items.reader.request([], frame)
+
+    def _insert(self, segments: Segments, scope: Hashable, replica: int, count: Count) -> None:
+        request = self._request(segments, scope, count)
+        state = self._items.planner.state
+        state.change(lambda: state.cluster.replicas[replica].cache.record(request, ()))
+
+    def _later(self, job: Callable[[], None]) -> None:
+        self._counter.wake()
+        if len(self._uncounted) < _WAITING:
+            self._uncounted.append(job)
+        self._counter.nudge()
+
     def _units(self, run: Run) -> list[list[int]]:
         """Documents that stay together are one chunk where chunks are counted off, to be pinned,
-        cut or dropped. Elsewhere they are tied, so that the first can hit without the others.
+        cut, dropped or added. Elsewhere they are tied, so that the first can hit alone.
         """
         settings = self._items.planner.state.settings
-        if settings.pin or settings.cuts or settings.keep:
+        if settings.pin or settings.cuts or settings.keep or settings.bridge:
             return run.groups()
         return [[rank] for rank in range(len(run.documents))]
 
-    def _segments(self, prompt: Transcript, index: int, opening: int) -> Segments:
+    def _leading(self, turns: Sequence[Turn], prompt: Transcript, opening: int) -> Segments:
+        """Take the first of a prompt's turns, in which nothing is left to plan."""
         head = [Segment(prompt.start, prompt.tools)]
         history: list[Segment] = []
-        for turn in prompt.turns[:index]:
+        for turn in turns:
             is_head = not history and (turn.instructs or turn.added)
             if turn.run and turn.run.documents:
                 (history or head).append(_start(turn, turn.run, opening))
                 history += self._documents(turn, turn.run)
             else:
                 whole = _segment(turn.role, turn_parts(turn), opening + CLOSING)
-                (head if is_head else history).append(whole)
+                (head if is_head else history).append(whole._replace(is_said=not is_head))
+        return Segments(head, history, [], 0)
+
+    def _segments(self, prompt: Transcript, index: int, opening: int) -> Segments:
+        head, history, _, _ = self._leading(prompt.turns[:index], prompt, opening)
         turn = prompt.turns[index]
         assert turn.run is not None
         (history or head).append(_start(turn, turn.run, opening))
@@ -182,26 +271,35 @@ class Planning:
             segments.append(Segment(key, _chunk(run, groups[rank], whole=False)))
         return [*segments, _segment("end", _end(turn, run), CLOSING)]
 
-    def _length(self, text: str, guessed: list[str]) -> int:
+    def _length(self, guessed: list[str], text: str, is_said: bool) -> int:
+        """A history can be most of a prompt, so its estimate follows the engine's reports. That of
+        a chunk stays the same, by which it is known again.
+        """
         if isinstance(text, Hashed):
             return text.tokens
-        if not self._counts_exactly():
+        is_exact = self._counts_exactly()
+        if not (is_exact or is_said):
             return self._items.reader.count(text, estimate)
-        length = self._items.reader.known(text)
-        if length is None:
+        length = self._items.reader.known(text) if is_exact else None
+        if length is not None:
+            return length
+        if is_exact:
             guessed.append(text)
-        return estimate(text) if length is None else length
+        return round(self._fit.tokens(Length.of(text))) if is_said else estimate(text)
+
+    def _counted(self, text: str, _is_said: bool) -> int:
+        return self._items.reader.count(text)
 
     def _count_all(self) -> None:
         while self._counter.rest(None):
             while self._uncounted and not self._counter.stopped:
                 try:
-                    self._count(*self._uncounted.popleft())
+                    self._uncounted.popleft()()
                 except Exception as error:
                     self._items.faults.note("kept its estimates", error)
 
     def _count(self, decision: Decision, segments: Segments, prompt: FullPrompt | None) -> None:
-        head, history, lengths = segments.lengths(self._items.reader.count)
+        head, history, lengths = segments.lengths(self._counted)
         whole = dict(zip(decision.retrieved.keys, lengths, strict=True))
         sent = zip(decision.request.keys, decision.request.lengths, strict=True)
         lengths = [whole.get(key, guess) for key, guess in sent]  # an excerpt has its own key

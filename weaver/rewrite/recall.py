@@ -1,6 +1,6 @@
 """The steps that send a conversation's history as it was sent before, so that it stays cached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -22,14 +22,21 @@ class Allowed(NamedTuple):
     chunks_first: bool = False
     labels_stay: str = ""
     """Why labelled documents must keep the client's labels and order, if they must."""
+    reader: Hashable = None
+    """For `append_only`: whom the request is for. Only they are sent its documents again."""
+    bridges: bool = False
+    has_tools: bool = False
+    room: int = 0
+    """The tokens that a prompt may have once weaver has added documents to it."""
 
 
 def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
     """Name each turn and run, and settle every choice that is not free for this request."""
-    prompt = _named(came)
+    prompt = named(came)
     turns = prompt.turns
     askers = _askers(turns)
     last_signed = max((n for n, turn in enumerate(turns) if turn.signed), default=-1)
+    last_binding = max((n for n, turn in enumerate(turns) if turn.binds), default=-1)
     last_answer = max(
         (n for n, turn in enumerate(turns[:-1]) if turn.role == "assistant"), default=-1
     )
@@ -37,7 +44,7 @@ def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
     last_run = max(runs, default=-1)
     for index, run in runs.items():
         run = run._replace(name=digest("run", turns[askers[index]].name, index))
-        is_bound = index < last_signed
+        is_bound = index < (last_binding if turns[index].instructs else last_signed)
         is_history = is_bound or askers[index] < last_answer
         choice = recalled(run, memory) if is_history and (is_bound or not allowed.off) else None
         labels_stay = allowed.labels_stay and not (
@@ -75,8 +82,9 @@ def recalled(run: Run, memory: Memory) -> Choice | None:
 
 
 def choices(prompt: Transcript) -> dict[bytes, Numbers]:
-    """Return what later calls must know of a prompt that is sent."""
-    return {run.name: _packed(run.choice) for _, run in prompt.runs()}
+    """Return what later calls must know of a prompt that is sent. They lack what weaver added."""
+    own = (run for _, run in prompt.runs() if not any(each.added for each in run.documents))
+    return {run.name: _packed(run.choice) for run in own}
 
 
 def _packed(choice: Choice) -> Numbers:
@@ -86,7 +94,8 @@ def _packed(choice: Choice) -> Numbers:
     return (*flags, len(order), *order, *chain(*cuts))
 
 
-def _named(came: Transcript) -> Transcript:
+def named(came: Transcript) -> Transcript:
+    """Give each turn its name."""
     name = came.context
     turns = []
     for turn in came.turns:
@@ -108,12 +117,12 @@ def _lasting(turn: Turn) -> Sequence[Part]:
 
 def _askers(turns: Sequence[Turn]) -> list[int]:
     """Return, for each turn, the one that ends its question. Instructions are followed by a whole
-    chat, but must stay as they were once the model has signed a turn.
+    chat, but must stay as they were once the model has bound a turn to them.
     """
     askers = []
     before_answer = before_signature = 0
     for index, turn in reversed(list(enumerate(turns))):
-        if turn.signed:
+        if turn.binds:
             before_answer = before_signature = 0
         elif turn.role == "assistant":
             before_answer = 0

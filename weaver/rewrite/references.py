@@ -1,14 +1,17 @@
 """The step that shortens repeats: a pointer stands for a document that is whole further up."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from itertools import pairwise
 
 from weaver.excerpts import render
 from weaver.formats.transcript import Coding, Document, Hashed, Layout, Run, Transcript, Turn
-from weaver.rewrite.text import characters, tokens
+from weaver.rewrite.text import characters, joined, shown, tokens
 
 _QUOTED = 60
 _BRIEF = 24
 """Characters by which a pointer names a document: in prose, and briefly."""
+_DOCUMENT = 300
+"""Characters. A shorter stretch may be a heading or a notice, which many documents share."""
 
 _Key = tuple[bool, str]
 
@@ -48,7 +51,8 @@ def shorten(prompt: Transcript) -> Transcript:
     points = any(run.choice.shortened or has_moved(prompt.turns[n]) for n, run in runs.items())
     points &= len(runs) > 1
     pointers = Pointers()
-    whole = set[_Key]()
+    whole: dict[_Key, set[str]] = {}  # with the headings under which each stands
+    neighbours = set[tuple[str, str]]()
     changed = {}
     for index, run in runs.items():
         turn = prompt.turns[index]
@@ -57,27 +61,63 @@ def shorten(prompt: Transcript) -> Transcript:
             pointers.add((each.text for each in run.documents), run.coding)
         may_point = points and (run.choice.shortened or has_moved(turn)) and not turn.listed
         repeats = _repeats(run, whole) if may_point else set()
-        brief = has_moved(turn) or run.coding is not Coding.PLAIN
+        brief = has_moved(turn) or run.continues or run.coding is not Coding.PLAIN
+        given: dict[int, str] = {}
+        if may_point and run.continues and run.guessed:
+            given = _for_stretches(run, whole, neighbours, pointers)
         documents = []
         for rank, document in enumerate(run.documents):
-            short = None
-            if rank in repeats and cuts.get(rank) != ():
+            short = given.get(rank)
+            if short is None and rank in repeats and cuts.get(rank) != ():
                 short = pointers.to(document.text, run.coding, brief)
             if short is None and rank in cuts:
                 short = render(document.text, () if turn.added else cuts[rank])
             documents.append(_with_short(document, short))
         if not turn.listed:  # which a chat template may leave out
-            whole.update(_key(each.text, run.coding) for each in documents if each.short is None)
+            for each in (each for each in documents if each.short is None):
+                whole.setdefault(_key(each.text, run.coding), set()).add(each.heading)
         changed[index] = run._replace(documents=tuple(documents))
+        if run.guessed:
+            sent = (documents[rank] for rank in shown(changed[index]))
+            neighbours.update(pairwise(each.text if each.short is None else "" for each in sent))
     return prompt.with_runs(changed)
 
 
-def _repeats(run: Run, whole: set[_Key]) -> set[int]:
-    """Paragraphs that may be one document are shortened only together."""
-    ranks = {n for n, each in enumerate(run.documents) if _key(each.text, run.coding) in whole}
+def _repeats(run: Run, whole: dict[_Key, set[str]]) -> set[int]:
+    """Paragraphs that may be one document are shortened only together. A kept copy under another
+    heading does not count, since the model would cite that one.
+    """
+    ranks = set()
+    for rank, document in enumerate(run.documents):
+        headings = whole.get(_key(document.text, run.coding), ())
+        if document.heading in headings or (headings and not run.continues):
+            ranks.add(rank)
     if not run.guessed:
         return ranks
     return {rank for group in run.groups() if ranks.issuperset(group) for rank in group}
+
+
+def _for_stretches(
+    run: Run, whole: Container[_Key], neighbours: Container[tuple[str, str]], pointers: Pointers
+) -> dict[int, str]:
+    """In a chat, one pointer stands for paragraphs that an earlier turn has in the same row. They
+    need not fill their group, which may be several documents whose edges are not yet known.
+    """
+    texts = [each.text for each in run.documents]
+    stretches: list[list[int]] = []
+    for rank, document in enumerate(run.documents):
+        if document.follows and (texts[rank - 1], document.text) in neighbours and stretches:
+            stretches[-1].append(rank)
+        else:
+            stretches.append([rank])
+    given = {}
+    for first, *rest in stretches:
+        text = joined(texts[rank] for rank in (first, *rest))
+        if _key(texts[first], run.coding) in whole and characters(text) >= _DOCUMENT:
+            pointers.add([text], run.coding)
+            if pointer := pointers.to(text, run.coding, brief=True):
+                given |= {first: pointer} | dict.fromkeys(rest, "")
+    return given
 
 
 def has_repeats(runs: Iterable[Run]) -> bool:

@@ -58,6 +58,9 @@ def render(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[Json, Inde
         if path[-1] == DOCUMENT_INDEX and index in ours:
             cited[path] = ours[index]
     body = with_values(body, changes | cited) if changes or cited else body
+    if prompt.dropped:
+        name, place = prompt.dropped
+        body = body | {str(name): [each for n, each in enumerate(body[str(name)]) if n != place]}
     added = [turn for turn in prompt.turns if turn.added]
     indexes = {RESULT_INDEX: dict(enumerate(results)), DOCUMENT_INDEX: documents}
     indexes = {name: each for name, each in indexes.items() if each}

@@ -92,7 +92,12 @@ class Reply:
     """Maps one reply, whole or streamed. One with none of weaver's labels keeps its bytes."""
 
     def __init__(
-        self, wire: WireFormat, labels: Labels, indexes: Indexes, hide_usage: bool
+        self,
+        wire: WireFormat,
+        labels: Labels,
+        indexes: Indexes,
+        hide_usage: bool,
+        wants_answers: bool = False,
     ) -> None:
         self.usage = Counts()
         self.started = False  # whether a token has come
@@ -101,6 +106,7 @@ class Reply:
         self._wire = wire
         self._stream = wire.stream()
         self._labels = labels
+        self._reads = bool(labels) or wants_answers
         self._indexes = indexes
         self._hide_usage = hide_usage
         self._texts: dict[Channel, _Text] = {}
@@ -125,7 +131,7 @@ class Reply:
         if reply is None:
             return raw
         self.usage = read_usage(reply)
-        changed = self._map_wholes(self._wire.pieces(reply) if self._labels else ())
+        changed = self._map_wholes(self._wire.pieces(reply) if self._reads else ())
         mapped = self._with_indexes(reply)
         return compact(mapped) if changed or mapped is not reply else raw
 
@@ -157,7 +163,7 @@ class Reply:
 
     def _read(self, waiting: _Waiting) -> None:
         counts = any(map(waiting.raw.__contains__, self._wire.usage_marks))
-        if self.started and not (self._labels or self._indexes or counts):
+        if self.started and not (self._reads or self._indexes or counts):
             return
         data = self._stream.data(waiting.raw)
         fields = waiting.fields = json_object(data)
@@ -171,7 +177,7 @@ class Reply:
             waiting.raw = b""
         self.failed |= event.failed and not self.started
         self.started |= event.token
-        if self._labels:
+        if self._reads:
             self._map(event, waiting)
 
     def _map(self, event: Event, waiting: _Waiting) -> None:

@@ -8,9 +8,9 @@ from weaver.errors import SettingsError
 from weaver.formats import templating
 from weaver.formats.content import markers_in
 from weaver.formats.providers import SALTED
-from weaver.formats.transcript import Json, Transcript
+from weaver.formats.transcript import Json, Transcript, Turn
 from weaver.formats.usage import Counts
-from weaver.formats.wire import Indexes, WireFormat
+from weaver.formats.wire import Indexes, WireFormat, reader_of
 from weaver.planner.aside import WEAVING, Phase
 from weaver.planner.decision import Decision, FullPrompt
 from weaver.planner.plan import decision_of
@@ -20,11 +20,12 @@ from weaver.rewrite import field, recall, rendering
 from weaver.rewrite.advice import Advice
 from weaver.rewrite.finders import Finders
 from weaver.rewrite.hosted import HostedTerms
-from weaver.rewrite.labels import Labels
+from weaver.rewrite.labels import Labels, edited
 from weaver.rewrite.learning import Learner, Lesson
 from weaver.rewrite.learning.telling import Teller
-from weaver.rewrite.memory import Memory, digest
+from weaver.rewrite.memory import Memory, Recent, digest
 from weaver.rewrite.outline import Outliner
+from weaver.rewrite.outlook import Outlook
 from weaver.rewrite.recall import Allowed
 from weaver.rewrite.replies import Answer
 from weaver.rewrite.setbacks import Setbacks
@@ -32,6 +33,7 @@ from weaver.rewrite.simulation import TokenFit, simulated
 from weaver.rewrite.steps import Rewritten, Steps
 from weaver.rewrite.tenants import Caller, Tenants, scope_of
 from weaver.rewrite.text import joined
+from weaver.rewrite.windows import Windows
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings
 from weaver.support.offloop import LIGHT
@@ -78,6 +80,11 @@ class Outgoing(NamedTuple):
     """Whether a step has changed its prompt."""
 
     @property
+    def keeps(self) -> bool:
+        """Whether its prompt is to be kept for the chat's next turn, under its answer."""
+        return self.rewritten.thread is not None
+
+    @property
     def decision(self) -> Decision | None:
         return decision_of(self.rewritten.planned.plan)
 
@@ -105,8 +112,11 @@ class Rewriter:
         if settings.auto:
             teller = Teller(self.advice.spell, _what_it_does(settings))
             self._learner = Learner(self._memory, teller, self._finders.is_open)
-        self._steps = Steps(runtime.items, self._memory, lambda: runtime.counts_exactly)
         self._fit = TokenFit()
+        self._steps = Steps(runtime.items, self._memory, self._fit, lambda: runtime.counts_exactly)
+        self._windows = Windows(runtime)
+        self._outlook = Outlook()
+        self._binding = Recent[bool]()  # contexts in which a signature has turned out to be bound
         self._outliner = Outliner(runtime.trace, runtime.given, settings) if runtime.trace else None
         runtime.state.listeners.append(self.setbacks)
 
@@ -142,6 +152,8 @@ class Rewriter:
         came = request.reason or rendering.parse(request.wire, request.body, request.scope)
         if isinstance(came, str):
             return request._replace(reason=came)
+        if any(turn.signed for turn in came.turns) and not self._binds(request, came):
+            came = came._replace(turns=tuple(t._replace(loose=t.signed) for t in came.turns))
         if request.wire.is_held(request.body):
             return request._replace(came=came, reason="held")
         listed = field.find(came, request.body, self._memory)
@@ -163,19 +175,25 @@ class Rewriter:
         phase = self._phase(request)
         is_off = self._runtime.items.is_off(phase)
         is_labelled = any(run.labelled for _, run in came.runs())
+        may_point = not wire.drops_history(body)
         allowed = Allowed(
             off=is_off,
-            references=self._settings.shortens,
-            chunks_first=self._settings.moves and self._may_move(wire, body),
-            labels_stay=(labels_stay or self._why_labels_stay(request)) if is_labelled else "",
+            references=may_point and self._settings.shortens,
+            chunks_first=may_point and self._settings.moves and self._may_move(wire, body),
+            labels_stay=labels_stay or self._why_labels_stay(request),
+            reader=self._reader(request) if may_point else None,
+            bridges=bool(self._runtime.settings.bridge) and not self._binds(request, came),
+            has_tools=bool(body.get("tools") or body.get("functions")),
         )
+        if allowed.bridges or allowed.reader is not None:
+            allowed = allowed._replace(room=self._windows.room(wire, body, came))
         opening = wire.opening_tokens
         rewritten = self._steps.rewrite(came, allowed, request.scope, opening, avoid, phase)
         new, indexes = rendering.render(wire, body, rewritten.prompt)
         is_changed = new is not body
         usage = wire.ask_for_usage(body) if self._wants_usage(request, is_changed) else {}
         labels = Labels.of(rewritten.prompt)
-        kept = allowed.labels_stay
+        kept = allowed.labels_stay if is_labelled else ""
         return Outgoing(new | usage, rewritten, labels, indexes, kept, bool(usage), is_changed)
 
     def record(self, request: Incoming, sent: Outgoing) -> None:
@@ -183,6 +201,8 @@ class Rewriter:
         decision = sent.decision
         if decision and self._runtime.baseline:
             self._follow(request, sent, decision)
+        elif decision and sent.keeps:
+            decision.memo["length"] = simulated(sent.rewritten.prompt, None, 0, self._fit).length
         if decision and self._outliner:
             self._outliner.claim(decision, sent.rewritten.prompt, sent.rewritten.planned.units)
         tokens = None
@@ -190,16 +210,21 @@ class Rewriter:
             rest = sent.body.get("cache_salt"), templating.for_tokenize(sent.body)
             tokens = FullPrompt(messages, sent.body.get("tools") or (), *rest)
         self._steps.record(sent.rewritten, tokens)
-        field.remember(sent.rewritten.came, request.body, self._memory)
+        assert request.came is not None
+        field.remember(request.came, request.body, self._memory)
 
     def note(self, request: Incoming, sent: Outgoing | None) -> None:
         """Learn from a request, advise on it and trace it, once however often it is tried."""
         reason = sent.labels_stay if sent else request.reason
         self.advice.left_alone(reason)
-        came = sent.rewritten.came if sent else request.came
+        came = request.came
         if came is None:
             return
-        self.advice.consider(came)
+        self.advice.consider(sent.rewritten.came if sent else came)
+        if self._settings.layout == "append_only" and sent and not sent.keeps:
+            self.advice.not_kept(came, self._reader(request), reason)
+        if self._outliner or (self._settings.auto and self._settings.layout != "append_only"):
+            came = self._look_ahead(came, sent and sent.decision)
         if self._learner:
             self._learner.learn(came, request.lessons)
         if self._outliner:
@@ -211,12 +236,21 @@ class Rewriter:
     def observe(self, sent: Outgoing, usage: Counts, first_token: float | None) -> None:
         plan = sent.rewritten.planned.plan
         self._runtime.items.report(plan, usage.cached, usage.prompt, first_token)
+        self._steps.observe(sent.rewritten, usage)
         length = sent.decision.memo.get("length") if sent.decision else None
         if length and usage.prompt:
             self._fit.learn(length, usage.prompt)
 
     def remember(self, request: Incoming, sent: Outgoing, answer: Answer) -> None:
-        """Keep where an answer had weaver's labels, and count it if it cites wrongly."""
+        """Keep its chat, and where it had weaver's labels. Count it if it cites wrongly."""
+        texts = edited(*answer), answer.text
+        held = self._steps.answered(
+            sent.rewritten, *texts, request.scope, request.wire.opening_tokens
+        )
+        if held and sent.decision:
+            self._follow_answer(request, held, texts[0], sent)
+        if not sent.labels:
+            return
         if answer.edits:
             self._memory.keep(*recall.offsets(sent.rewritten.came, *answer))
         wrongly = sent.labels.is_miscited(answer.text, request.raw.decode(errors="ignore"))
@@ -229,6 +263,21 @@ class Rewriter:
     def take_back(self, sent: Outgoing) -> None:
         """The upstream has taken the client's own request in its place."""
         self._steps.take_back(sent.rewritten)
+        if any(turn.loose for turn in sent.rewritten.came.turns):
+            self._binding.put(sent.rewritten.came.context, True)
+
+    def shortens_after(self, request: Incoming, refused: Outgoing) -> bool:
+        """Tell whether it had documents of weaver's adding. If so, its length is taken for the
+        cause, and later prompts stay well under that.
+        """
+        rewritten = refused.rewritten
+        if rewritten.adds_documents:
+            sent = simulated(rewritten.prompt, None, request.wire.opening_tokens, self._fit)
+            self._windows.refused(rewritten.came, sent.request.prompt_tokens)
+        return rewritten.adds_documents
+
+    def forget(self) -> None:
+        self._steps.forget()
 
     def passed(self, request: Incoming) -> None:
         """The upstream has taken a request that has no plan, which the baseline still follows."""
@@ -253,6 +302,8 @@ class Rewriter:
         if decision.phase.aside or self._settings.shadow:
             return decision.phase.aside or "shadow"
         told = figures(decision) | ({"kept": sent.labels_stay} if sent.labels_stay else {})
+        if sent.rewritten.thread:
+            told["chat"] = sent.rewritten.thread.verdict
         if self.tenants.share_the_cache:
             told.pop("saved_tokens", None)
         return "; ".join(["woven", *(f"{name}={value}" for name, value in told.items())])
@@ -298,12 +349,40 @@ class Rewriter:
         """A hosted API that caches at markers has none after moved documents. And some engines
         have reported that they cache nothing.
         """
-        runtime = self._runtime
-        replicas = runtime.state.cluster.replicas
-        if not wire.opening_tokens or all(replica.feedback.silent for replica in replicas):
-            return False
-        is_recognised = runtime.lookup.server is not None and runtime.engine_kind != "server"
-        return is_recognised or not _has_markers(body)
+        return self._has_cached_turns(wire) and (self._is_recognised or not _has_markers(body))
+
+    def _has_cached_turns(self, wire: WireFormat) -> bool:
+        replicas = self._runtime.state.cluster.replicas
+        return bool(wire.opening_tokens) and not all(each.feedback.silent for each in replicas)
+
+    @property
+    def _is_recognised(self) -> bool:
+        """Whether the upstream is vLLM, SGLang or llama.cpp."""
+        return self._runtime.lookup.server is not None and self._runtime.engine_kind != "server"
+
+    def _binds(self, request: Incoming, came: Transcript) -> bool:
+        """Tell whether the provider may check what precedes a signature, as Claude does."""
+        if "claude" in str(request.body.get("model")).lower() or self._binding.get(came.context):
+            return True
+        return not self._is_recognised and request.wire.binds(request.body)
+
+    def _reader(self, request: Incoming) -> Hashable:
+        """Return None unless `append_only` may act. With public documents, no name is a name."""
+        if self._settings.layout != "append_only" or not self._has_cached_turns(request.wire):
+            return None
+        reader = reader_of(request.body)
+        return reader if reader or self._settings.public_documents else None
+
+    def _look_ahead(self, came: Transcript, decision: Decision | None) -> Transcript:
+        """Give it the name of its chat, and say if `append_only` would help."""
+        chat, new, added = self._outlook.see(came)
+        if new and decision and self._settings.layout != "append_only":
+            settings = self._runtime.settings
+            total = decision.request.prompt_tokens - settings.answer_tokens
+            estimate = self._outlook.estimate(total, decision.claimed, new, added, settings.cost)
+            if estimate:
+                self.advice.would_append(*estimate)
+        return came._replace(chat=chat)
 
     def _wants_usage(self, request: Incoming, is_changed: bool) -> bool:
         """A request that no step has changed keeps its bytes, unless the operator is measuring."""
@@ -323,12 +402,26 @@ class Rewriter:
         decision.memo["whole"] = Whole(came.request, after.request)
         decision.memo["length"] = after.length
 
+    def _follow_answer(
+        self, request: Incoming, held: Transcript, theirs: str, sent: Outgoing
+    ) -> None:
+        """Show the baseline an answer that the engine holds, after both prompts."""
+        baseline, came = self._runtime.baseline, request.came
+        has_answer = len(held.turns) > len(sent.rewritten.prompt.turns)
+        if not (baseline and came and sent.decision and has_answer):
+            return
+        came = came._replace(turns=(*came.turns, Turn("assistant", (theirs,))))
+        rest = repr(request.body.get("cache_salt")), request.wire.opening_tokens, self._fit
+        whole = Whole(simulated(came, *rest).request, simulated(held, *rest).request)
+        self._runtime.state.change(baseline.answered, sent.decision.replica, whole)
+
 
 def _what_it_does(settings: ProxySettings) -> str:
     if settings.shadow:
         return "records them, in shadow mode"
     others = {
         "moves them ahead where that pays": settings.moves,
+        "keeps them in a chat's turns": settings.layout == "append_only",
         "shortens repeats": settings.shortens,
     }
     *first, last = "reorders them", *filter(others.get, others)

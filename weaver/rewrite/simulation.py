@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from weaver.core.request import Request
 from weaver.formats.transcript import Blob, Hashed, Mark, Opaque, Run, Transcript, Turn
-from weaver.rewrite.planning import CLOSING
 from weaver.rewrite.text import characters, document_strings, ending, joined, shown, tokens
 from weaver.support.threads import ForkSafeLock
 
+CLOSING = 2
+"""Tokens that a chat template puts after a message."""
 MAX_PIECES = 2000
 """In one prompt. After so many, each text is one piece."""
 _PIECE = re.compile(r'(?:[^\n">]{0,47}+[\n">]){1,16}+|[^\n">]++')

@@ -1,20 +1,28 @@
 """All the steps, in their order. The proxy, the hooks and `weaver replay` run these same ones."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from weaver.core.erasures import EVERYTHING
 from weaver.formats.transcript import Coding, Layout, Run, Transcript, Turn
+from weaver.formats.usage import Counts
 from weaver.planner.aside import WEAVING, Phase
 from weaver.planner.decision import FullPrompt
 from weaver.planner.items import ItemPlanner
+from weaver.planner.plan import decision_of
 from weaver.rewrite import cutting, layout
+from weaver.rewrite.chats import Chats, Thread
+from weaver.rewrite.earlier import Versions
 from weaver.rewrite.gains import Gain, Gains
+from weaver.rewrite.kept import Kept
 from weaver.rewrite.labels import relabel
 from weaver.rewrite.memory import Memory, Numbers
 from weaver.rewrite.planning import Planned, Planning, planned_turn
 from weaver.rewrite.recall import Allowed, choices, recall, restore
 from weaver.rewrite.references import shorten
 from weaver.rewrite.scores import has_scores, part_scores
+from weaver.rewrite.simulation import TokenFit
 from weaver.rewrite.templates import Templates
 
 
@@ -22,24 +30,36 @@ class Rewritten(NamedTuple):
     """What the steps made of a request. Nothing knows of it until it is recorded."""
 
     came: Transcript
-    """As the client sent it, with what is known of its turns and runs."""
+    """As the steps took it, with what is known of its turns and runs."""
     prompt: Transcript
     planned: Planned
     gain: Gain | None
     choices: dict[bytes, Numbers]
+    thread: Thread | None
+
+    @property
+    def adds_documents(self) -> bool:
+        return any(each.added for _, run in self.prompt.runs() for each in run.documents)
 
 
 class Steps:
     """What the steps learn from traffic. `rewrite` only reads that, and `record` adds to it."""
 
     def __init__(
-        self, items: ItemPlanner, memory: Memory, counts_exactly: Callable[[], bool] = bool
+        self,
+        items: ItemPlanner,
+        memory: Memory,
+        fit: TokenFit,
+        counts_exactly: Callable[[], bool] = bool,
     ) -> None:
         self._items = items
         self._memory = memory
         self._templates = Templates()
         self._gains = Gains(items)
-        self._planning = Planning(items, counts_exactly)
+        versions = Versions()
+        self._planning = Planning(items, versions, fit, counts_exactly)
+        self._kept = Kept(items, memory)
+        self._chats = Chats(items, self._kept, versions, fit)
 
     def rewrite(
         self,
@@ -52,10 +72,20 @@ class Steps:
     ) -> Rewritten:
         """Take a transcript that has documents. `opening` is the wire format's `opening_tokens`."""
         memory = self._memory
-        came = recall(came, memory, allowed)
+        if allowed.bridges:
+            self._kept.watch()
+        thread = self._chats.find(came, allowed)
+        came = recall(thread.chat.prompt if thread else came, memory, allowed)
         came = self._templates.recognise(came)
         prompt = cutting.ask(came, memory, self._items.planner.state.settings)
-        prompt, gain, chat_layout = self._choose_layout(prompt, allowed)
+        prompt = _with_lasting_labels(prompt, thread)
+        afresh, gain, chat_layout = self._choose_layout(prompt, allowed)
+        longer = None
+        if thread:
+            held = partial(self._planning.held, opening, scope)
+            first = gain.least if gain else 0
+            thread, longer = self._chats.extend(thread, prompt, allowed, first, held)
+        prompt = layout.with_layout(longer, (), Layout.AS_SENT) if longer else afresh
         prompt = _choose_labels(prompt)
         prompt = relabel(prompt)
         prompt = part_scores(prompt)
@@ -63,11 +93,11 @@ class Steps:
         prompt = layout.arrange(prompt, memory)
         prompt = self._settle_unplanned(prompt)
         prompt = shorten(layout.lend(prompt))
-        planned = self._planning.plan(prompt, opening, scope, avoid, phase)
+        planned = self._planning.plan(prompt, allowed, opening, scope, avoid, phase)
         prompt = self._planning.apply(prompt, planned)
         prompt = shorten(layout.lend(prompt))  # again, since the plan may have cut
         chosen = choices(prompt) | chat_layout | cutting.first_questions(prompt, memory)
-        return Rewritten(came, prompt, planned, gain, chosen)
+        return Rewritten(came, prompt, planned, gain, chosen, thread)
 
     def record(self, rewritten: Rewritten, tokens: FullPrompt | None = None) -> None:
         """Note that it is being sent. `tokens` is for following the engine's KV events."""
@@ -78,6 +108,28 @@ class Steps:
         for name, numbers in rewritten.choices.items():
             self._memory.keep(name, numbers)
 
+    def answered(
+        self, rewritten: Rewritten, theirs: str, own: str, scope: Hashable, opening: int
+    ) -> Transcript | None:
+        """Keep a chat's prompt for its next turn, given the answer as the client has it and as the
+        model wrote it. Return what the engine then holds.
+        """
+        decision = decision_of(rewritten.planned.plan)
+        if rewritten.thread is None or decision is None:
+            return None
+        held = self._chats.keep(rewritten.thread, rewritten.prompt, theirs, own)
+        self._planning.record_whole(held, opening, scope, decision.replica)
+        return held
+
+    def observe(self, rewritten: Rewritten, usage: Counts) -> None:
+        if rewritten.thread:
+            self._chats.observe(rewritten.thread, usage)
+
+    def forget(self) -> None:
+        """Remove every document that is kept, here and in the workers that share the store."""
+        self._items.planner.forget(EVERYTHING)
+        self._kept.sweep()
+
     def take_back(self, rewritten: Rewritten) -> None:
         """The client's own request went in its place, and later calls must repeat that."""
         runs = {index: run.as_it_came() for index, run in rewritten.came.runs()}
@@ -86,6 +138,7 @@ class Steps:
 
     def close(self) -> None:
         self._planning.close()
+        self._kept.close()
 
     def _choose_layout(
         self, prompt: Transcript, allowed: Allowed
@@ -112,6 +165,14 @@ class Steps:
                 run = run.choose(cuts=cuts)
             runs[index] = run
         return prompt.with_runs(runs)
+
+
+def _with_lasting_labels(prompt: Transcript, thread: Thread | None) -> Transcript:
+    """In a later turn the client's labels would mean other documents."""
+    if thread is None or not thread.chat.run.labelled:
+        return prompt
+    chat = thread.chat._replace(prompt=prompt)
+    return prompt.with_runs({chat.asked: chat.run.choose(relabelled=True)})
 
 
 def _choose_labels(prompt: Transcript) -> Transcript:

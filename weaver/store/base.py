@@ -16,10 +16,17 @@ class Store:
     def __init__(self) -> None:
         self.notes: deque[list[Any]] = deque(maxlen=5000)
         """Other workers' notes, which wait for the proxy to take them."""
+        self.checks: deque[list[Any]] = deque(maxlen=20_000)
+        """Those among them that tell the result of a check, and are named `CHECK`."""
 
     @property
     def current(self) -> bool:
         """Whether every change that others have published is likely to have come."""
+        return True
+
+    @property
+    def has_sent_forgets(self) -> bool:
+        """Whether none is still waiting for the store to take it."""
         return True
 
     def start(self, receive: Receiver) -> None:

@@ -9,6 +9,7 @@ from weaver.core.request import Erasure, Request
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
+CHECK = b"check".hex()
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 

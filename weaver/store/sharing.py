@@ -11,7 +11,7 @@ from weaver.planner.decision import Decision
 from weaver.planner.listener import Later, Listener
 from weaver.planner.state import State
 from weaver.store.base import Store
-from weaver.store.entries import Entry, Note
+from weaver.store.entries import CHECK, Entry, Note
 
 
 class Sharing(Listener):
@@ -45,7 +45,8 @@ class Sharing(Listener):
             return
         for entry in entries:
             if isinstance(entry, Note):
-                self._store.notes.append(entry.values)
+                is_check = entry.values[:1] == [CHECK]
+                (self._store.checks if is_check else self._store.notes).append(entry.values)
             else:  # one at a time, so that no request waits for many
                 state.change(state.apply, entry)
         if gap:

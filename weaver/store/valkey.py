@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from weaver.core.changes import Cancelled
+from weaver.core.erasures import EVERYTHING
 from weaver.core.request import Erasure
 from weaver.errors import SettingsError, require
 from weaver.inputs.keys import SharedKeys
@@ -28,7 +29,6 @@ _RETRY, _BATCH, _WAITING = 0.25, 200, 10_000
 _PACKED = 100
 """Forgets in one row of the stream, so that a long list does not push out every record."""
 _UNSENT = "told no other worker of a forget", "the store was closed before it had it"
-_EVERYTHING = Erasure(None, None, None)
 
 
 class ValkeyStore(Store):
@@ -57,6 +57,10 @@ class ValkeyStore(Store):
         """If it refuses our writes, it may refuse another worker's `forget`."""
         return self._writable and time.monotonic() - self._heard < STALE
 
+    @property
+    def has_sent_forgets(self) -> bool:
+        return not self._forgets
+
     def start(self, receive: Receiver) -> None:
         self._receive = receive
         self.wake()
@@ -75,7 +79,7 @@ class ValkeyStore(Store):
         elif len(self._forgets) < _WAITING:
             self._forgets.append((self._name, entries.encode(entry)))
         else:  # none may be lost, so the last one stands for all that do not fit
-            self._forgets[-1] = self._name, entries.encode(_EVERYTHING)
+            self._forgets[-1] = self._name, entries.encode(EVERYTHING)
         self._writer.nudge()
 
     def flush(self) -> None:

@@ -26,7 +26,13 @@ REQUEST_ID = (
 )
 QUESTION = ("query", "question", "userinput", "querytext")
 REQUEST = (*REQUEST_ID, *QUESTION)
-ANSWERS = ("answers", "reference", "groundtruth", "expectedoutput", "answer")
+TRUTHS = (
+    *("groundtruths", "groundtruth", "groundtruthanswer", "goldenanswers", "goldanswers"),
+    *("goldanswer", "correctanswers", "correctanswer", "referenceanswer", "expectedanswer"),
+    *("expectedoutput", "reference"),
+)
+ANSWERS = (*TRUTHS, "answers", "answer")
+"""Beside any of the others, an `answer` is what a model said."""
 CHUNKS = (
     *("chunks", "chunkids", "documents", "documentids", "docs", "docids", "passages", "passageids"),
     *("retrieved", "retrievedids", "retrievedchunks", "retrieveddocs", "retrieveddocuments"),

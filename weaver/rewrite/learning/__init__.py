@@ -138,7 +138,7 @@ class Learner:
     def _weigh(self, came: Transcript, lesson: Lesson, trial: Trial, conversation: int) -> None:
         turn = lesson.subject.turn
         told = self._layouts.proof(trial.layout)
-        evidence = self._layouts.see(trial, conversation)
+        evidence = self._layouts.see(trial, conversation, turn.instructs)
         proof = evidence.proof(told, needs_joiner=trial.stretch is not None)
         if proof is None:
             if trial is lesson.trials[0]:

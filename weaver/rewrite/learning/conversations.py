@@ -54,7 +54,7 @@ def new_turns(turns: Sequence[Turn]) -> set[int]:
     answered = max((n for n, turn in enumerate(turns[:-1]) if turn.role == "assistant"), default=-1)
     new = set(range(answered + 1, len(turns)))
     is_asked = any(turns[index].role == "user" for index in new)
-    if is_asked and not any(turn.signed for turn in turns):
+    if is_asked and not any(turn.binds for turn in turns):
         new.update(index for index, turn in enumerate(turns) if turn.instructs)
     return new
 

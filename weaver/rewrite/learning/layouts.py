@@ -50,7 +50,7 @@ class Layouts:
         """A note that has not changed is not published, so it begins with a stamp."""
         self._memory.keep(layout, (stamp, *proof.packed()))
 
-    def see(self, trial: Trial, conversation: int) -> Evidence:
+    def see(self, trial: Trial, conversation: int, instructs: bool) -> Evidence:
         """Return its layout's evidence, with what it adds."""
         evidence = self._evidence.setdefault(trial.layout, Evidence())
         evidence.requests += 1
@@ -63,7 +63,8 @@ class Layouts:
         needs_only_joins = trial.stretch and proof and proof.opens and proof.closes
         if not needs_only_joins:
             items = list(dict.fromkeys(trial.items))
-            compared = self._passages.see(trial.layout, items, asker, trial.stems)
+            own = asker._replace(is_application=instructs)
+            compared = self._passages.see(trial.layout, items, own, trial.stems)
             evidence.add(compared, trial.passages, conversation)
         if trial.stretch:
             evidence.add_breaks(trial.stretch, self._joins.breaks(trial.stretch))

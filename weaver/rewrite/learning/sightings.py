@@ -12,6 +12,8 @@ _MATURE = 5
 """Conversations in which a text must have come, before its rate means anything."""
 _SELDOM = 20
 """A text is steady if it has changed places in fewer than one in so many."""
+_USUAL = 0.5
+"""A rarer text, such as a heading in popular documents, must also have come as many times."""
 _COMPARED = 8
 """Earlier requests with which one is compared."""
 _HALVED_AT = 512
@@ -23,6 +25,8 @@ class Asker(NamedTuple):
 
     conversation: int
     question: int
+    is_application: bool = False
+    """Whether the text is not the user's to arrange, so that a chat's own turns can be compared."""
 
 
 class _Visit(NamedTuple):
@@ -48,6 +52,8 @@ class _Meeting(NamedTuple):
     moved: set[int]
     is_asked_anew: bool
     is_mixed: bool
+    is_follow_up: bool
+    """Whether the application has chosen some other passages for a later turn of one chat."""
     opens: bool
     closes: bool
 
@@ -96,14 +102,13 @@ class Sightings:
         """
         now, _ = self._groups.get(group, (0, 0))
         known = ((item, self._items.get(item)) for item in items)
-        return {
-            item: (
-                each.count / max(now - each.since, each.count),
-                each.flips * _SELDOM < each.count,
-            )
-            for item, each in known
-            if each and each.count >= _MATURE
-        }
+        rates = {}
+        for item, each in known:
+            if each and each.count >= _MATURE:
+                rate = each.count / max(now - each.since, each.count)
+                has_had_time = rate >= _USUAL or each.count >= _SELDOM
+                rates[item] = rate, has_had_time and each.flips * _SELDOM < each.count
+        return rates
 
     def see(
         self, group: Hashable, items: Sequence[int], asker: Asker, stems: Sequence[int] = ()
@@ -118,9 +123,11 @@ class Sightings:
         visit = _Visit(asker, array("q", items), array("q", stems))
         known = {item: self._items[item] for item in items if item in self._items}
         others = {n: each for n, each in known.items() if each.last.asker[0] != asker.conversation}
-        meetings = [_meet(visit, earlier) for earlier in _visits(others.values(), asker)]
+        compared = known if asker.is_application else others
+        meetings = [_meet(visit, earlier) for earlier in _visits(compared.values(), asker)]
         flipped = set[int]().union(*(meeting.moved for meeting in meetings))
-        mixed = set[int]().union(*(meeting.common for meeting in meetings if meeting.is_mixed))
+        varied = (each for each in meetings if each.is_mixed or each.is_follow_up)
+        mixed = set[int]().union(*(meeting.common for meeting in varied))
         for item in items:
             if item not in known:
                 self._items[item] = _Item(visit, now - 1)
@@ -134,9 +141,14 @@ class Sightings:
 
 
 def _visits(items: Collection[_Item], asker: Asker) -> list[_Visit]:
-    """Return the latest requests of other conversations that had those items."""
+    """Return the latest requests that had those items, and that may be compared."""
     every = [*(item.last for item in items), *(item.before for item in items)]
-    others = {id(each): each for each in every if each and each.asker[0] != asker.conversation}
+    visits = (each for each in every if each)
+    others = {
+        id(each): each
+        for each in visits
+        if asker.is_application or each.asker.conversation != asker.conversation
+    }
     return list(others.values())[:_COMPARED]
 
 
@@ -155,11 +167,13 @@ def _meet(visit: _Visit, earlier: _Visit) -> _Meeting:
     places = {item: place for place, item in enumerate(then)}
     common = [item for item in now if item in places]
     alike = max(len(common), len(set(visit.stems).intersection(earlier.stems)))
+    is_one_chat = visit.asker.conversation == earlier.asker.conversation
     return _Meeting(
         common,
         moved=_out_of_order(common, [places[item] for item in common]),
         is_asked_anew=visit.asker.question != earlier.asker.question,
         is_mixed=2 * alike <= min(len(now), len(then)),
+        is_follow_up=is_one_chat and alike < min(len(now), len(then)),
         opens=now[0] in then[1:] or then[0] in now[1:],
         closes=now[-1] in then[:-1] or then[-1] in now[:-1],
     )

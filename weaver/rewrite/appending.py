@@ -1,0 +1,248 @@
+"""The steps of `append_only`. A chat's documents stay in the user's turn that they came with, so
+that each prompt extends the last one and its answer.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import NamedTuple
+
+from weaver.formats.transcript import Hashed, Layout, Opaque, Part, Run, Transcript, Turn, words_of
+from weaver.rewrite.earlier import Earlier
+from weaver.rewrite.labels import numbers_in, texts_of
+from weaver.rewrite.text import characters, joined
+
+OPENING, CLOSING = "<documents>\n", "\n</documents>"
+ELSEWHERE = "(The documents come with the user's messages, in <documents> tags.)"
+"""It takes their place in the instructions."""
+_LEAD = 200
+"""Characters. A message with no more beside its documents is only there to carry them."""
+_BEFORE_QUESTION = re.compile(r"""(?:\A|[\n:\uff1a>"\]])\s*+\Z""")
+_AFTER_QUESTION = re.compile(r"""[ \t]*+(?:\Z|[\r\n<"])""")
+
+
+class Chat(NamedTuple):
+    """A request whose documents could be kept."""
+
+    prompt: Transcript
+    """With them in the user's last turn."""
+    asked: int
+    """That turn's index."""
+    question: tuple[Part, ...] | None = None
+    """That turn as the client sent it, if the documents were in another."""
+
+    @property
+    def run(self) -> Run:
+        run = self.prompt.turns[self.asked].run
+        assert run is not None
+        return run
+
+    def words(self) -> str:
+        """Return what the user's turn says besides the documents."""
+        turn = self.prompt.turns[self.asked]
+        parts = self.question or (*turn.before, "\n", *turn.after)
+        return joined(words_of(parts))
+
+
+class Conversation(NamedTuple):
+    """A chat's last prompt, as far as the client's next one will lack it."""
+
+    name: bytes
+    turns: Mapping[int, Turn]
+    asked: int
+    words: str
+    is_bare: bool
+    """Whether those words are the user's alone, with no template."""
+    answer: tuple[str, str] = ("", "")
+    """As the client got it, and as the model wrote it."""
+
+    def runs(self) -> dict[int, Run]:
+        return {index: turn.run for index, turn in sorted(self.turns.items()) if turn.run}
+
+    def earlier(self) -> Earlier:
+        return Earlier(run.documents for run in self.runs().values())
+
+
+def chat_of(came: Transcript) -> Chat | None:
+    """Return None unless the documents are new with this question, and can stand in its turn.
+
+    A tool's results stay in a history without weaver's help.
+    """
+    turns = came.turns
+    holders = [index for index, _ in came.runs() if turns[index].role != "tool"]
+    asked = max((n for n, turn in enumerate(turns) if turn.role == "user"), default=None)
+    if len(holders) != 1 or asked is None or any(turn.unclear or turn.listed for turn in turns):
+        return None
+    (index,) = holders
+    holder, target = turns[index], turns[asked]
+    assert holder.run is not None
+    if _has_other_labels(holder.run):
+        return None
+    if index == asked:
+        return Chat(came, asked)
+    if holder.run.spans_parts or target.run or not target.paths:
+        return None
+    if _only_carries(holder, index, asked):
+        merged = _opened_by(target, holder.before, holder.run, holder.after)
+        rest = (*turns[:index], merged, *turns[asked + 1 :])
+        return Chat(came._replace(turns=rest, dropped=holder.paths[0][:2]), index, target.before)
+    if not holder.instructs:
+        return None
+    left = holder._replace(before=(*holder.before, ELSEWHERE, *holder.after), run=None, after=())
+    run = holder.run._replace(
+        opening=joined([OPENING, holder.run.opening]), closing=joined([holder.run.closing, CLOSING])
+    )
+    changed = {index: left, asked: _opened_by(target, (), run, ())}
+    return Chat(came.with_turns(changed), asked, target.before)
+
+
+def _has_other_labels(run: Run) -> bool:
+    """Open WebUI's empty sources have the client's, which would mean others in a later turn."""
+    return run.labelled and not run.echoes and re.search(r"\d", run.closing) is not None
+
+
+def _only_carries(turn: Turn, index: int, asked: int) -> bool:
+    """Tell whether it is a message of its own before the question, which the history will lack."""
+    parts = *turn.before, *turn.after
+    is_text = len(turn.paths) == 1 and len(words_of(parts)) == len(parts)
+    is_brief = turn.role == "user" or characters(joined(parts)) <= _LEAD
+    is_message = is_text and turn.paths[0][0] in ("messages", "input")
+    return index == asked - 1 and (index > 0 or turn.role == "user") and is_message and is_brief
+
+
+def _opened_by(turn: Turn, before: tuple[Part, ...], run: Run, after: tuple[Part, ...]) -> Turn:
+    """Start a turn's first text with those parts."""
+    start = next(n for n, part in enumerate(turn.before) if isinstance(part, str))
+    before = *turn.before[:start], *before
+    after = *after, "\n\n", *turn.before[start:]
+    return turn._replace(before=before, run=run, after=after)
+
+
+def answers(prompt: Transcript, asked: int) -> Iterator[tuple[int, str]]:
+    """Yield the texts of the history's answers, latest first, each with its question's index."""
+    texts: list[str] = []
+    for index in reversed(range(asked)):
+        turn = prompt.turns[index]
+        if turn.role == "assistant":
+            texts += reversed(words_of(turn.before))
+        elif turn.role == "user":
+            yield from ((index, said(text)) for text in texts)
+            texts = []
+
+
+def said(answer: str) -> str:
+    """Return what every client keeps of an answer. Some drop the reasoning that it starts with."""
+    return answer.rpartition("</think>")[2].strip()
+
+
+def fits(kept: Conversation, chat: Chat) -> bool:
+    """Tell whether the history has the user's words as they were, and in as many parts."""
+    turns = chat.prompt.turns
+    if any(_shape(turn) != _shape(turns[index]) for index, turn in kept.turns.items()):
+        return False
+    question = joined(words_of(turns[kept.asked].before))
+    if isinstance(question, Hashed):
+        return True
+    if kept.is_bare:
+        return question.strip() == kept.words.strip()
+    return _is_in_template(question.strip(), kept.words, chat.words())
+
+
+def _shape(turn: Turn) -> tuple[int, list[Opaque]]:
+    others = [part for part in (*turn.before, *turn.after) if isinstance(part, Opaque)]
+    return len(turn.paths), others
+
+
+def _is_in_template(question: str, then: str, now: str) -> bool:
+    """Tell whether all else that was sent with a question is also around the present one."""
+    if not question:
+        return False
+    start = _shared_start(then, now)
+    end = _shared_start(then[::-1], now[::-1])
+    at = then.find(question, max(len(then) - end - len(question), 0), start + len(question))
+    if at >= 0:
+        is_at_start = _BEFORE_QUESTION.search(then[max(at - _LEAD, 0) : at])
+        return bool(is_at_start and _AFTER_QUESTION.match(then, at + len(question)))
+    pieces = then.split(question)  # some templates ask it twice
+    length = (len(now) - sum(map(len, pieces))) // max(len(pieces) - 1, 1)
+    return len(pieces) > 2 and now[len(pieces[0]) :][:length].join(pieces) == now
+
+
+def _shared_start(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, one, other)))
+
+
+def has_label_of(kept: Conversation, prompt: Transcript) -> bool:
+    """Tell whether the client's request has a number that is a kept document's label."""
+    labels = {each.own_label for run in kept.runs().values() for each in run.documents} - {""}
+    return bool(labels) and not labels.isdisjoint(numbers_in(texts_of(prompt)))
+
+
+def extended(chat: Chat, kept: Conversation) -> Transcript:
+    """Return the prompt with the earlier turns as they were sent."""
+    prompt = chat.prompt
+    turns = {
+        index: turn._replace(paths=prompt.turns[index].paths, name=prompt.turns[index].name)
+        for index, turn in kept.turns.items()
+    }
+    for index in range(kept.asked + 1, chat.asked):
+        if prompt.turns[index].role == "user":
+            break
+        turns[index] = _as_written(prompt.turns[index], *kept.answer)
+    runs = kept.runs()
+    last = max(runs)
+    is_unchanged = _own(runs[last]) == _own(chat.run) and not runs[last].choice.cuts
+    if chat.question and is_unchanged:
+        del runs[last]
+        turns[chat.asked] = prompt.turns[chat.asked]._replace(
+            before=chat.question, run=None, after=()
+        )
+    else:
+        turns[chat.asked] = prompt.turns[chat.asked]._replace(run=_continuing(chat.run, kept))
+    return prompt.with_turns(turns).with_runs({n: _not_retrieved(run) for n, run in runs.items()})
+
+
+def _as_written(turn: Turn, theirs: str, own: str) -> Turn:
+    if turn.role != "assistant" or theirs == own:
+        return turn
+    parts = (
+        own.join(part.rsplit(theirs, 1)) if isinstance(part, str) and said(part) == theirs else part
+        for part in turn.before
+    )
+    return turn._replace(before=tuple(parts))
+
+
+def _own(run: Run) -> list[tuple[str, str, str]]:
+    return [(each.text, each.heading, each.label) for each in run.documents if not each.added]
+
+
+def _continuing(run: Run, kept: Conversation) -> Run:
+    """A document that comes again has the label that it had."""
+    labels = kept.earlier().labels(run.documents)
+    documents = (
+        document._replace(own_label=label if run.labelled else "")
+        for document, label in zip(run.documents, labels, strict=True)
+    )
+    return run._replace(documents=tuple(documents), continues=True).choose(layout=Layout.AS_SENT)
+
+
+def _not_retrieved(run: Run) -> Run:
+    return run._replace(documents=tuple(each._replace(added=True) for each in run.documents))
+
+
+def conversation_of(chat: Chat, sent: Transcript) -> Conversation | None:
+    """Return what to keep of a prompt. One with the client's labels cannot be sent again."""
+    if len(sent.turns) != len(chat.prompt.turns):
+        return None
+    turns = {}
+    for index, turn in enumerate(sent.turns[: chat.asked + 1]):
+        if turn.role == "tool" or turn.instructs:
+            continue
+        if turn.run and turn.run.labelled and not turn.run.choice.relabelled:
+            return None
+        if turn.run:
+            turns[index] = turn._replace(run=turn.run.choose(layout=Layout.AS_SENT))
+        elif index == chat.asked or turn.before != chat.prompt.turns[index].before:
+            turns[index] = turn
+    name = chat.prompt.turns[chat.asked].name
+    return Conversation(name, turns, chat.asked, chat.words(), chat.question is not None)

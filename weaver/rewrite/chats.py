@@ -1,0 +1,186 @@
+"""Decides, for `append_only`, whether a prompt extends its chat's last one or starts afresh."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from weaver.formats.transcript import Transcript, Turn
+from weaver.formats.usage import Counts
+from weaver.planner.items import ItemPlanner
+from weaver.rewrite import appending
+from weaver.rewrite.appending import Chat, Conversation
+from weaver.rewrite.earlier import GROWTH, Versions
+from weaver.rewrite.kept import Entry, Kept, Lease
+from weaver.rewrite.memory import Recent, digest
+from weaver.rewrite.planning import MARGIN, Held
+from weaver.rewrite.recall import Allowed, named
+from weaver.rewrite.references import shorten
+from weaver.rewrite.simulation import Length, TokenFit
+from weaver.rewrite.text import joined, turn_parts
+
+_MESSAGE_TOKENS = 5
+_ANSWERS = 16
+"""How many of a history's latest answers are looked up."""
+_MEMORY = 0.98
+"""The weight that earlier chats keep, in the running means."""
+
+
+class Thread(NamedTuple):
+    """A request's place in a chat."""
+
+    chat: Chat
+    reader: Hashable
+    lease: Lease
+    kept: Conversation | None = None
+    """The last prompt, if this one may extend it."""
+    verdict: str = "new"
+    """`extended`, or else why it is not."""
+
+
+class Chats:
+    """It is safe to share."""
+
+    def __init__(self, items: ItemPlanner, kept: Kept, versions: Versions, fit: TokenFit) -> None:
+        self._state = items.planner.state
+        self._kept = kept
+        self._versions = versions
+        self._fit = fit
+        self._reported = Recent[int](16_384)  # a kept prompt's length, as the engine counted it
+        self._holds_answers = Recent[bool]()  # by model and options
+        self._evicted = 0.0  # the share of chats, between their turns
+        self._lacked = self._returned = 0.0  # tokens of kept documents
+
+    def find(self, came: Transcript, allowed: Allowed) -> Thread | None:
+        """Return None for a request whose documents stay as the other steps would have them."""
+        chat = None if allowed.reader is None or allowed.off else appending.chat_of(came)
+        if chat is None or (chat.run.labelled and (allowed.labels_stay or allowed.has_tools)):
+            return None
+        self._versions.see(came.context, chat.run.documents)
+        chat = chat._replace(prompt=named(chat.prompt))
+        thread = Thread(chat, allowed.reader, self._kept.lease())
+        entry = self._latest(thread)
+        if entry is None:
+            precedes_thinking = chat.question is not None and _is_bound(chat)
+            return None if precedes_thinking else thread
+        return thread._replace(kept=entry.conversation, lease=entry.lease)
+
+    def extend(
+        self,
+        thread: Thread,
+        prompt: Transcript,
+        allowed: Allowed,
+        gain: float,
+        held_of: Callable[[Transcript, int], Held],
+    ) -> tuple[Thread, Transcript | None]:
+        """Take the thread's prompt with its choices. `gain` is what its documents would hit if they
+        came first, and `held_of` tells what the engine has of the turns before an index.
+        """
+        kept = thread.kept
+        if kept is None:
+            return thread, None
+        chat = thread.chat._replace(prompt=prompt)
+        longer = appending.extended(chat, kept)
+        verdict = self._why_not_right(chat, kept, allowed)
+        if not verdict:
+            sent = shorten(longer)
+            held = held_of(sent, chat.asked)
+            verdict = self._why_not_worth(chat, kept, sent, allowed.room, gain, held)
+        if verdict:
+            return thread._replace(kept=None, lease=self._kept.lease(), verdict=verdict), None
+        return thread._replace(verdict="extended"), longer
+
+    def keep(self, thread: Thread, sent: Transcript, theirs: str, own: str) -> Transcript:
+        """Take an answer as the client has it, and as the model wrote it. Return all that the
+        engine is expected to hold for the next turn.
+        """
+        answer = appending.said(theirs), appending.said(own)
+        conversation = appending.conversation_of(thread.chat, sent)
+        if conversation and answer[0]:
+            name = _name(thread, thread.chat.asked, answer[0])
+            self._kept.put(name, conversation._replace(answer=answer), thread.lease)
+        if not self._holds_answers.get(sent.start) or "</think>" in own:
+            return sent
+        return sent._replace(turns=(*sent.turns, Turn("assistant", (own,))))
+
+    def observe(self, thread: Thread, usage: Counts) -> None:
+        """Learn whether an answer stays cached. It does not if the chat template drops the model's
+        reasoning from a history, nor on an API that caches only prompts.
+        """
+        chat, kept = thread.chat, thread.kept
+        if usage.prompt:
+            self._reported.put(chat.prompt.turns[chat.asked].name, usage.prompt)
+        last = kept and self._reported.get(kept.name)
+        if not (kept and last) or usage.cached is None:
+            return
+        block = self._state.settings.block_size
+        is_telling = self._tokens(kept.answer[1]) > 3 * block and usage.cached > last - 2 * block
+        if is_telling:
+            self._holds_answers.put(chat.prompt.start, usage.cached > last + block)
+
+    def _latest(self, thread: Thread) -> Entry | None:
+        """After an edit, a branch or a turn in another worker, an earlier answer may still fit."""
+        chat = thread.chat
+        answers = appending.answers(chat.prompt, chat.asked)
+        for _, (asked, answer) in zip(range(_ANSWERS), answers, strict=False):
+            entry = self._kept.get(_name(thread, asked, answer))
+            if entry and appending.fits(entry.conversation, chat):
+                return entry
+        return None
+
+    def _why_not_right(self, chat: Chat, kept: Conversation, allowed: Allowed) -> str:
+        is_labelled = any(run.labelled for run in kept.runs().values())
+        is_barred = allowed.labels_stay or allowed.has_tools
+        if (is_labelled and is_barred) or appending.has_label_of(kept, chat.prompt):
+            return "labels"
+        if self._versions.outdate(chat.prompt.context, kept.earlier(), chat.run.documents):
+            return "version"
+        return ""
+
+    def _why_not_worth(
+        self, chat: Chat, kept: Conversation, sent: Transcript, room: int, gain: float, held: Held
+    ) -> str:
+        lengths = self._lengths(sent.turns)
+        own = self._lengths(chat.prompt.turns)
+        tools = self._tokens(sent.tools)
+        total = tools + sum(lengths)
+        counted = self._reported.get(kept.name)
+        uncounted = sum(lengths[kept.asked + 1 :]) if counted else total
+        if (counted or 0) + MARGIN * uncounted > room:
+            return "window"
+        if _is_bound(chat):  # which would lose its thinking otherwise
+            return ""
+        if total > GROWTH * (tools + sum(own)):
+            return "length"
+        cached = held.share * (tools + sum(lengths[: chat.asked]))
+        is_evicted = cached < (tools + sum(lengths[: kept.asked + 1])) / 2
+        self._evicted = _MEMORY * self._evicted + (1 - _MEMORY) * is_evicted
+        lacked, returned = kept.earlier().returning(chat.run.documents)
+        self._lacked = _MEMORY * self._lacked + lacked
+        self._returned = _MEMORY * self._returned + returned
+
+        # An added token may be wanted again. But where chats are evicted, it takes another's room.
+        added = max(sum(lengths) - sum(own), 0)
+        price = self._state.settings.cost.expected
+        cost = price(total, cached, held.trust)
+        cost += added * (self._evicted - self._returned / max(self._lacked, 1))
+        users = [n for n, turn in enumerate(sent.turns[: chat.asked]) if turn.role == "user"]
+        history_first = sum(own[: users[-1]]) * (not is_evicted)
+        documents_first = sum(own[: users[0]]) + gain
+        otherwise = tools + max(history_first, documents_first)
+        return "" if cost < price(tools + sum(own), otherwise, held.trust) else "cost"
+
+    def _lengths(self, turns: Iterable[Turn]) -> list[float]:
+        return [_MESSAGE_TOKENS + self._tokens(joined(turn_parts(turn))) for turn in turns]
+
+    def _tokens(self, text: str) -> float:
+        return self._fit.tokens(Length.of(text))
+
+
+def _name(thread: Thread, asked: int, answer: str) -> bytes:
+    """It leaves out the question's own turn, which the client sends in another form later."""
+    prompt = thread.chat.prompt
+    before = prompt.turns[asked - 1].name if asked else prompt.context
+    return digest("kept", thread.reader, before, text=answer)
+
+
+def _is_bound(chat: Chat) -> bool:
+    return any(turn.binds for turn in chat.prompt.turns[: chat.asked])
