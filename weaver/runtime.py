@@ -22,6 +22,7 @@ from weaver.support.faults import Faults, logger
 from weaver.telemetry.baseline import Baseline
 from weaver.telemetry.experiment import Experiment
 from weaver.telemetry.hints import Hints
+from weaver.telemetry.reports import Reports
 from weaver.telemetry.spans import Spans
 from weaver.telemetry.totals import Totals
 from weaver.telemetry.trace import TraceFile
@@ -117,6 +118,7 @@ class Runtime:
 LISTENERS: list[Callable[[Runtime], Listener | None]] = [
     lambda run: Totals(),
     lambda run: Hints(),
+    lambda run: Reports(),
     lambda run: run.baseline,  # before the two that read its figures
     lambda run: Experiment(run.settings) if run.settings.holdout else None,
     lambda run: Spans(),

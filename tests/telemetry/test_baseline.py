@@ -8,13 +8,14 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client import CollectorRegistry
 
-from tests.support import SHARED, chunks, free_port, needs_shared
+from tests.support import SHARED, chunks, free_port, needs_shared, passage
 from weaver import Chunk, Weaver
+from weaver.prompt import PromptBuilder
 from weaver.rewrite.simulation import Length, TokenFit
 
 
 def counted(weaver):
-    return weaver.stats().baseline_tokens, weaver.stats().saved_tokens
+    return weaver.stats().baseline_tokens, weaver.stats().predicted_saved_tokens
 
 
 def test_an_order_saves_and_a_cancel_takes_that_back():
@@ -34,7 +35,7 @@ def test_nothing_is_claimed_without_a_baseline_or_in_shadow_mode(settings):
     weaver = Weaver(**settings)
     for names in ("ab", "ba", "ab"):
         weaver.reorder(chunks(names))
-    assert (weaver.stats().saved_tokens, weaver.stats().measured_saving) == (0, None)
+    assert (weaver.stats().predicted_saved_tokens, weaver.stats().measured_saving) == (0, None)
 
 
 def test_a_restart_or_an_engine_that_caches_nothing_saves_nothing():
@@ -42,11 +43,11 @@ def test_a_restart_or_an_engine_that_caches_nothing_saves_nothing():
     weaver.reorder(chunks("ab"))
     weaver.set_replica("only", restarted=True)
     weaver.reorder(chunks("ba"))
-    assert weaver.stats().saved_tokens == 0
+    assert weaver.stats().predicted_saved_tokens == 0
     draw, saved = random.Random(0), []
     for _ in range(60):
         weaver.observe(weaver.plan(chunks(draw.sample("abcdef", 6))), 0)
-        saved.append(weaver.stats().saved_tokens)
+        saved.append(weaver.stats().predicted_saved_tokens)
     assert saved[30] == saved[-1]
 
 
@@ -113,8 +114,8 @@ def test_the_fit_learns_a_tokenizer_and_passes_over_a_template_and_an_image(coun
 def test_a_loss_shows_in_the_metrics_though_no_counter_falls():
     weaver, registry = Weaver(baseline=True, head_tokens=0, policy="sorted"), CollectorRegistry()
     registry.register(weaver.collector())
-    for names in ("za", "zb", "zc"):  # sorting takes the shared chunk from the front
-        weaver.reorder(chunks(names))
+    for names in ("x", "x", "za", "zb", "zc"):  # sorting takes the shared chunk from the front
+        weaver.observe(plan := weaver.plan(chunks(names)), plan.cached_tokens)
     saved, baseline, computed = (
         registry.get_sample_value(f"weaver_{name}_tokens_total")
         for name in ("saved", "baseline", "computed")
@@ -130,8 +131,8 @@ def test_the_current_span_gets_the_figures_of_its_own_request_alone():
     with tracer.start_as_current_span("second") as span:
         weaver.observe(weaver.plan(chunks("ba")), 176)
         weaver.observe(late, 0)
-    told = {"chunks": 2, "prompt_tokens": 200, "cached_tokens": 192, "saved_tokens": 192}
-    told |= {"reported_cached_tokens": 176}
+    told = {"chunks": 2, "prompt_tokens": 200, "cached_tokens": 192}
+    told |= {"predicted_saved_tokens": 192, "reported_cached_tokens": 176}
     assert dict(span.attributes) == {f"weaver.{name}": value for name, value in told.items()}
 
 
@@ -146,3 +147,45 @@ def test_a_worker_that_may_see_only_part_of_the_traffic_says_so(caplog, tmp_path
     assert "understates" not in caplog.text
     Weaver(baseline=True, store=f"redis://127.0.0.1:{free_port()}").close()
     assert "understates" in caplog.text
+
+
+def served(weaver, head, comes_first, whole_reply, requests=150):
+    """Return the tokens that an engine computes, whose prompts have a head of that length."""
+    draw, prefixes, computed = random.Random(0), set(), 0
+    for number in range(requests):
+        plan = weaver.plan(chunks(draw.sample("abcdefghijklmnopqrst", 3)))
+        parts = [f"question {number}"] * (not comes_first) + [each.text for each in plan.chunks]
+        starts = [tuple(parts[:n]) for n in range(len(parts) + 1)]
+        hits = len(prefixes.intersection(starts))
+        prefixes.update(starts)
+        prompt, cached = head + 3 * 96 + 48, hits and head + 96 * (hits - 1)
+        usage = {"prompt_tokens": prompt, "prompt_tokens_details": {"cached_tokens": cached}}
+        weaver.observe(plan, {"usage": usage} if whole_reply else cached)
+        computed += prompt - cached
+    return computed
+
+
+@pytest.mark.parametrize("whole_reply", [False, True])
+@pytest.mark.parametrize("head", [0, 16, 64, 1024])
+def test_a_saving_counts_as_far_as_the_reports_bear_it_out(head, whole_reply, caplog):
+    weaver = Weaver(baseline=True)
+    served(weaver, head, False, whole_reply)
+    assert weaver.stats().saved_tokens == 0
+    assert caplog.text.count("stands before the chunks in your prompt") == 1
+    caplog.clear()
+    weaver = Weaver(baseline=True)
+    real = served(Weaver(shadow=True), head, True, False) - served(weaver, head, True, whole_reply)
+    assert real > 5000
+    assert 0.4 * real < weaver.stats().saved_tokens <= real
+    if head:  # else no report shows that the assumed one is too long
+        assert weaver.stats().saved_tokens > 0.95 * real
+        assert caplog.text == ""
+
+
+def test_with_no_report_a_saving_counts_only_if_weaver_built_the_prompt():
+    blind, seeing = Weaver(baseline=True), Weaver(baseline=True)
+    for names in ("ab", "ba"):
+        blind.observe(blind.plan(list(map(passage, names))), None)
+        seeing.record(PromptBuilder(seeing).build(list(map(passage, names)), "Why?").plan)
+    assert blind.stats().predicted_saved_tokens > blind.stats().saved_tokens == 0
+    assert seeing.stats().predicted_saved_tokens == seeing.stats().saved_tokens > 0

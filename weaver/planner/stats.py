@@ -46,6 +46,28 @@ class Stats:
     """Rewritten requests that the upstream refused, so that the client's own was sent."""
     miscited: int = 0
     """Answers that miscopied a label of weaver's, or cited by small numbers alone."""
+    checks: int = 0
+    """With `verify`: requests whose answer was judged."""
+    checks_worse: int = 0
+    """Those whose answer did worse than its control."""
+    checks_better: int = 0
+    """Those whose answer did better. The excess of the worse ones is the harm."""
+    checks_unjudged: int = 0
+    """Checks without a result, since the upstream or the judge failed or could not tell."""
+    checks_skipped: int = 0
+    """Requests that were drawn and not checked: they act when sent, or too many were waiting."""
+    planted: int = 0
+    """Answers in which a fact was turned on purpose, to test the judge."""
+    planted_seen: int = 0
+    """Those in which the judge saw it."""
+    check_calls: int = 0
+    """Calls that the checks made to the upstream. No other total includes them."""
+    check_prompt_tokens: int = 0
+    """Measured by the engine: the tokens in those calls' prompts."""
+    check_answer_tokens: int = 0
+    """Measured by the engine: the tokens in their replies."""
+    stopped: tuple[str, ...] = ()
+    """The steps that were stopped because answers suffered."""
     cancelled: int = 0
     """Requests whose record was taken back."""
     errors: int = 0
@@ -56,8 +78,10 @@ class Stats:
     """The part of those tokens that was predicted to be cached."""
     baseline_tokens: int = 0
     """Predicted, with `baseline`: the tokens that the engine would have computed without weaver."""
+    predicted_saved_tokens: int = 0
+    """Predicted: how many fewer it computes if the chunks come first. A loss is negative."""
     saved_tokens: int = 0
-    """Predicted: how many fewer it did compute. It is negative if weaver cost more."""
+    """The same, counting only where weaver has seen the prompt or the engine's report shows it."""
     observed: int = 0
     """Requests for which the engine reported a figure."""
     unknown: int = 0

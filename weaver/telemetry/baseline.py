@@ -17,6 +17,7 @@ from weaver.planner.state import State
 from weaver.planner.stats import Stats
 from weaver.settings import STORE_SCHEMES
 from weaver.support.faults import logger
+from weaver.telemetry.reports import SEEN, held
 
 _PARTIAL = (
     "weaver counts what it saves from this worker's requests alone, and so understates it if other"
@@ -35,8 +36,17 @@ class Whole(NamedTuple):
 class Followed:
     baseline: int
     """The tokens that the engine would have computed for the prompt as it came."""
-    saved: int
+    predicted: int
+    """How many fewer it computes for the prompt as it was sent, if the chunks stand as planned."""
+    hits: tuple[int, int]  # of the two prompts
     records: tuple[Record, Record]
+    saved: int = 0
+    """The part of the prediction that the prompt, or the engine's report, bears out."""
+
+    def borne_out(self, cached: int) -> int:
+        """What the engine lacked of one prompt, it would have lacked of the other too."""
+        before, after = self.hits
+        return self.predicted - max(after - cached, 0) + max(before - cached, 0)
 
 
 def followed(decision: Decision) -> Followed | None:
@@ -55,7 +65,7 @@ class Baseline(Listener):
         self._replicas: Sequence[Replica] = ()
         self._caches: list[tuple[CacheModel, CacheModel]] = []
         self._token = object()  # a record from before a fresh start is passed over
-        self._baseline = self._saved = self._turn = 0
+        self._baseline = self._predicted = self._saved = self._turn = 0
         if state.settings.store.startswith(STORE_SCHEMES) and not state.settings.holdout:
             logger.warning(_PARTIAL)
 
@@ -70,24 +80,37 @@ class Baseline(Listener):
             wanted = spares.wanted(decision.retrieved, self._state.settings.keep)
             came = decision.request if is_off else wanted
             sent, order = decision.request, decision.order
-        decision.memo["baseline"] = self._follow(decision.replica, came, sent, order)
+        new = decision.memo["baseline"] = self._follow(decision.replica, came, sent, order)
+        if SEEN in decision.memo:
+            self._claim(new, new.predicted)
 
     def passed(self, prompt: Request) -> None:
         """Follow a request that has no plan. It needs the lock. Replicas take those in turn."""
         self._turn += 1
         index = self._turn % len(self._state.cluster.replicas)
-        self._follow(index, prompt, prompt, range(len(prompt.keys)))
+        new = self._follow(index, prompt, prompt, range(len(prompt.keys)))
+        self._claim(new, new.predicted)
+
+    def answered(self, index: int, whole: Whole) -> None:
+        """Take prompts that end with an answer that the replica has cached. It needs the lock."""
+        for cache, request in zip(self._caches_of(index), whole, strict=True):
+            cache.record(request, range(len(request.keys)))
 
     def cancelled(self, decision: Decision) -> None:
         if decision.state == "cancelled" and (old := decision.memo.pop("baseline", None)):
             self._baseline -= old.baseline
+            self._predicted -= old.predicted
             self._saved -= old.saved
             if old.records[0].issuer is self._token:
                 for cache, record in zip(self._caches[decision.replica], old.records, strict=True):
                     cache.cancel(record)
 
     def observed(self, decision: Decision, cache: CacheModel) -> None:
-        if (old := followed(decision)) and old.records[0].issuer is self._token:
+        old = followed(decision)
+        cached = held(decision)
+        if old and cached is not None:
+            self._claim(old, old.borne_out(cached))
+        if old and old.records[0].issuer is self._token:
             for mine, record in zip(self._caches[decision.replica], old.records, strict=True):
                 mine.answered(record)
 
@@ -100,7 +123,12 @@ class Baseline(Listener):
 
     def add_to(self, stats: Stats) -> None:
         stats.baseline_tokens += self._baseline
+        stats.predicted_saved_tokens += self._predicted
         stats.saved_tokens += self._saved
+
+    def _claim(self, request: Followed, tokens: int) -> None:
+        request.saved = tokens
+        self._saved += tokens
 
     def _caches_of(self, index: int) -> tuple[CacheModel, CacheModel]:
         cluster = self._state.cluster
@@ -118,8 +146,9 @@ class Baseline(Listener):
         new, second = _serve(after, replica, sent, order)
         first.issuer = self._token
         self._baseline += old
-        self._saved += old - new
-        return Followed(old, old - new, (first, second))
+        self._predicted += old - new
+        hits = came.prompt_tokens - old, sent.prompt_tokens - new
+        return Followed(old, old - new, hits, (first, second))
 
 
 def _serve(

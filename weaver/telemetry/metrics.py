@@ -3,7 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from weaver.planner.stats import Stats
@@ -17,7 +22,8 @@ _STATS = {
     "fallbacks": "Rewritten requests that were refused, so that the client's own was sent.",
     "miscited": "Answers that miscopied a label of weaver's, or cited by small numbers alone.",
     "baseline_tokens": "Predicted: the tokens that the engine would have computed without weaver.",
-    "saved_tokens": "Predicted: how many fewer it did compute. After a loss it waits to catch up.",
+    "predicted_saved_tokens": "Predicted: how many fewer it computes if the chunks come first.",
+    "saved_tokens": "The same, where a prompt or a report shows it. It waits out a loss.",
     "predicted_prompt_tokens": "Predicted: the tokens in their prompts.",
     "predicted_cached_tokens": "Predicted: those that the engine had cached.",
     "observed": "Requests for which the engine reported its cached tokens.",
@@ -25,6 +31,16 @@ _STATS = {
     "reported_cached_tokens": "Measured by the engine, over the observed requests.",
     "predicted_for_observed": "The cached tokens that were predicted for those same requests.",
     "accurate": "Observed requests that were predicted within one block.",
+    "checks": "Requests whose answer was judged.",
+    "checks_worse": "Those whose answer did worse than its control.",
+    "checks_better": "Those whose answer did better.",
+    "checks_unjudged": "Checks for which the upstream or the judge failed, or could not tell.",
+    "checks_skipped": "Requests that were drawn, and not checked.",
+    "planted": "Answers in which a fact was turned on purpose, to test the judge.",
+    "planted_seen": "Those in which the judge saw it.",
+    "check_calls": "Calls that the checks made to the upstream.",
+    "check_prompt_tokens": "Measured by the engine: the tokens in those calls' prompts.",
+    "check_answer_tokens": "Measured by the engine: the tokens in their replies.",
     "errors": "Failures that weaver recovered from.",
 }
 _ARMS = {
@@ -35,6 +51,7 @@ _ARMS = {
 }
 _COMPUTED = "Predicted: the baseline's tokens less those saved. It shows a loss too."
 _WAITED = "Measured: the time to the first token of each arm's streamed requests."
+_STOPPED = "It is 1 for each step that was stopped because answers suffered."
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -61,6 +78,10 @@ class StatsCollector(Collector):
         for label, arm in arms.items():
             waited.add_metric([label], arm.timed, arm.first_token_seconds)
         yield waited
+        stopped = GaugeMetricFamily("weaver_step_stopped", _STOPPED, labels=["step"])
+        for step in dict.fromkeys(stats.stopped):
+            stopped.add_metric([step], 1)
+        yield stopped
 
     def _counter(self, name: str, meaning: str, value: int) -> Metric:
         """A cancelled request lowers a total, and Prometheus would take that for a restart."""

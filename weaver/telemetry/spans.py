@@ -8,6 +8,7 @@ from weaver.core.caches.model import CacheModel
 from weaver.planner.decision import Decision
 from weaver.planner.listener import Later, Listener
 from weaver.telemetry.baseline import followed
+from weaver.telemetry.reports import SEEN
 
 _API = "opentelemetry.trace"
 """A program that has not imported it has no span, so weaver never imports it."""
@@ -32,14 +33,15 @@ class Spans(Listener):
 
 
 def figures(decision: Decision) -> dict[str, int | str]:
-    """Return what a span and the X-Weaver header say of a recorded request."""
+    """Return what a span says of a recorded request."""
     told: dict[str, int | str] = {
         "chunks": len(decision.retrieved.keys),
         "prompt_tokens": decision.request.prompt_tokens,
         "cached_tokens": decision.claimed,
     }
     if baseline := followed(decision):
-        told["saved_tokens"] = baseline.saved
+        name = "saved_tokens" if SEEN in decision.memo else "predicted_saved_tokens"
+        told[name] = baseline.predicted
     if decision.phase.aside:
         told["aside"] = decision.phase.aside
     return told
