@@ -16,12 +16,13 @@ TRACE = FIXTURES / "trace-v1.jsonl"
 CHAT = b"session,chunks\n1,a b\n1,b a\n2,c a b\n"
 
 
-def test_it_prints_every_part_and_ends_with_the_recommendation(cli):
+def test_it_opens_with_the_verdict_and_the_lines_to_paste_and_prints_every_part(cli):
     result = cli("replay", "-", "--sweep", "--batch", stdin=gzip.compress(CHAT))
-    figures, advice = result.out.split("Recommendation")
+    advice, figures = result.out.split("What it rests on")
+    assert advice.startswith("Turn weaver on if your chunks come first")
+    assert "weaver.reorder(chunks)" in "".join(advice.splitlines()[:12])
     for part in ("simulated", "sorted", "batch", "spanning tree", "3,200,000", "append_only"):
         assert part in figures
-    assert "Turn weaver on" in advice
     assert "The trace is short" in advice
     assert "200 tokens" in result.err
 

@@ -19,7 +19,7 @@ from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.replay.report import Report
 from weaver.replay.run import assess
 from weaver.replay.shapes import TURN_TOKENS
-from weaver.replay.tables import forecasts, summary, tables
+from weaver.replay.tables import explanations, forecasts, summary, tables
 
 
 def replay(
@@ -95,12 +95,12 @@ def replay(
             turn_tokens=turn_tokens,
             advance=lambda requests: bar.advance(task, requests),
         )
-    for note in report.notes:
-        warn(note)
     if as_json:
         print(json.dumps(dataclasses.asdict(report)))
     else:
         _print(report)
+    for note in report.notes:
+        warn(note)
     if html is not None:
         from weaver.replay.page import page
 
@@ -120,8 +120,15 @@ def _check_writable(path: Path, *inputs: Path | None) -> None:
 
 def _print(report: Report) -> None:
     console = Console(highlight=False, markup=False)
-    console.print(summary(report))
-    for title, header, rows, chosen in (*tables(report), *forecasts(report)):
+    console.print(report.recommendation[0], style="bold")
+    console.print(f"\n{report.next_step}", end="\n\n" if report.paste else "\n")
+    for line in report.paste:  # which must not be wrapped
+        say(line)
+    for title, lines in explanations(report).items():
+        console.print(f"\n{title}", style="bold")
+        console.print("\n".join(lines))
+    console.print(f"\n{summary(report)}")
+    for title, header, rows, chosen in (*forecasts(report), *tables(report)):
         table = Table(header[0], box=box.SIMPLE_HEAD, show_edge=False)
         for name in header[1:]:
             table.add_column(printable(name), justify="right")
@@ -129,9 +136,3 @@ def _print(report: Report) -> None:
             table.add_row(*row, style="bold" if row[0] == chosen else None)
         console.print(f"\n{title}", style="bold")
         console.print(table)
-    console.print("\nRecommendation", style="bold")
-    for lines in report.assumptions, report.recommendation, report.worth, [report.next_step]:
-        if lines:
-            console.print("\n".join(lines), end="\n\n")
-    for line in report.paste:  # which must not be wrapped
-        say(line)

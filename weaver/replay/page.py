@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from weaver.replay.report import Report
-from weaver.replay.tables import Table, forecasts, summary, tables
+from weaver.replay.tables import Table, explanations, forecasts, summary, tables
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
@@ -20,7 +20,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
 h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 1.5rem 0 .4rem }
 h3 { font-size: 1rem; margin: 2rem 0 .5rem } p, ul { margin: .5rem 0 } ul { padding-left: 1.2rem }
 .verdict { border-left: 5px solid #777; background: #f5f6f7; padding: .3rem 1rem }
-.headline { font-size: 1.2rem; font-weight: 600 } .assumed { font-size: .9rem; color: #444 }
+.headline { font-size: 1.2rem; font-weight: 600 }
 .yes { border-color: #009e73 } .slight { border-color: #e69f00 } .no { border-color: #d55e00 }
 .option { white-space: nowrap } code { font-size: .9em }
 hr { margin-top: 2.5rem; border: 0; border-top: 1px solid #bbb }
@@ -36,12 +36,6 @@ tr > :first-child { text-align: left } .chosen { font-weight: 600 }
 
 def page(report: Report, name: str) -> str:
     title = escape(f"What weaver would save on {name}")
-    headline, *reasons = report.recommendation
-    verdict = [
-        f'<p class="headline">{_text(headline)}</p>',
-        f'<ul class="assumed">{_each("li", report.assumptions)}</ul>',
-    ]
-    recorded = report.forecast is not None and report.forecast.recorded
     lines = escape("\n".join(report.paste))
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
@@ -49,12 +43,10 @@ def page(report: Report, name: str) -> str:
         '<link rel="icon" href="data:,">',
         f"<title>{title}</title><style>{_STYLE}</style></head><body><h1>{title}</h1>",
         f'<div class="verdict {report.verdict}">',
-        *(verdict if recorded else reversed(verdict)),
-        "</div>",
-        f"<h2>What that is worth</h2>{_each('p', report.worth)}" if report.worth else "",
-        f"<h2>The next step</h2>{_each('p', [report.next_step])}",
-        f"<pre>{lines}</pre>" if lines else "",
-        f"<h2>Before you decide</h2>{_each('p', reasons)}" if reasons else "",
+        f'<p class="headline">{_text(report.recommendation[0])}</p>',
+        _each("p", [report.next_step]),
+        f"<pre>{lines}</pre></div>" if lines else "</div>",
+        *(f"<h2>{name}</h2>{_each('p', texts)}" for name, texts in explanations(report).items()),
         *(_table(table, "h2") for table in forecasts(report)),
         "<hr><h2>The policies in detail</h2>",
         _each("p", [summary(report)]),

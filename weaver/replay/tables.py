@@ -16,6 +16,16 @@ class Table(NamedTuple):
     chosen: str = ""  # the row that the verdict is about
 
 
+def explanations(report: Report) -> dict[str, list[str]]:
+    """Return, by heading, the sentences that follow the verdict and the lines to paste."""
+    parts = {
+        "What that is worth": report.worth,
+        "Before you decide": report.recommendation[1:],
+        "What it rests on": report.assumptions,
+    }
+    return {heading: lines for heading, lines in parts.items() if lines}
+
+
 def summary(report: Report) -> str:
     given = report.settings
     pin = f"; pin {given.pin}" if given.pin else ""
@@ -53,6 +63,7 @@ def tables(report: Report) -> list[Table]:
 
 _STEPS = {
     "layout_references": "layout, references",
+    "append_only": "append_only (keeps chunks)",
     "spares": "spares (drops chunks)",
     "excerpts": "excerpts (cuts chunks)",
 }
@@ -72,7 +83,8 @@ def forecasts(report: Report) -> Iterator[Table]:
     columns["length"] = "{o[0].prompt_growth:.0%}"
     table = _table(f"What each step would save{part}", "step", given, columns)
     yield table._replace(chosen=_STEPS.get(forecast.chosen, forecast.chosen))
-    if others := {SHAPES[name]: [*each.values()] for name, each in forecast.other_layouts.items()}:
+    others = {SHAPES[name]: [*each.values()] for name, each in forecast.other_layouts.items()}
+    if others:
         columns = {"order": "{o[0].saving:.1%}", "with the chunks moved": "{o[1].saving:.1%}"}
         yield _table(f"What other layouts would save{part}", "the prompt has", others, columns)
 

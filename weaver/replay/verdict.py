@@ -1,14 +1,14 @@
 """A report's figures, put as a recommendation: what it rests on, its worth, and the next step."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weaver.core.request import Request
 from weaver.engines import flags
 from weaver.replay.bill import warnings
 from weaver.replay.recording import OBSTACLES, Recording
-from weaver.replay.report import Bill, Forecast, Report
+from weaver.replay.report import Bill, Forecast, Report, Step
 from weaver.replay.shapes import SHAPES
 from weaver.rewrite.outline import ENGINE
 from weaver.settings import Settings, as_arguments, as_flags
@@ -39,7 +39,8 @@ def recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
     elif saving >= SLIGHT:
         verdict = "slight"
         lines = [
-            f"The gain is slight: {effect}. It is worth having only if prefill is dear to you."
+            f"The gain is slight{condition}: {effect}. It is worth having only if prefill is dear"
+            " to you."
         ]
     else:
         verdict, lines = "no", [f"This will not help you: {effect}."]
@@ -94,6 +95,8 @@ def _steps(forecast: Forecast) -> Iterator[str]:
     if forecast.recorded and forecast.chosen in lossy:
         exact = max(step.saving for name, step in steps.items() if name not in lossy)
         yield f"That leaves text out. With every chunk sent whole, the saving is {exact:.0%}."
+    if forecast.chosen != "append_only":
+        yield from _appending(steps, forecast.saving)
     cut = steps.get("excerpts")
     if cut and forecast.chosen != "excerpts" and cut.saving >= forecast.saving + SLIGHT:
         yield (
@@ -105,6 +108,16 @@ def _steps(forecast: Forecast) -> Iterator[str]:
         way = "record with WEAVER_TRACE_TEXT=1"
         way += "" if forecast.recorded else ", or give --corpus and --query-field"
         yield f"Excerpts were not tried, since they need the questions and the chunks' text: {way}."
+
+
+def _appending(steps: Mapping[str, Step], otherwise: float) -> Iterator[str]:
+    step = steps.get("append_only")
+    if step and step.saving >= otherwise + SLIGHT:
+        yield (
+            f"With `--layout append_only`, the saving would be {step.saving:.0%}, in prompts"
+            f" {step.prompt_growth:.1f} times as long. That sends a chat's earlier documents again,"
+            " so each request must name its `user`, or else it needs --public-documents."
+        )
 
 
 def ids_as_texts(sample: Sequence[Request]) -> str | None:
@@ -229,11 +242,12 @@ def _assumed(report: Report) -> Iterator[str]:
         yield "If the question comes first, no order of the chunks saves anything."
         return
     for name, steps in report.forecast.other_layouts.items():
-        order, moved = steps.values()
+        order, moved, *_ = steps.values()
         yield (
             f"If a prompt has {SHAPES[name]}, the order saves {_share(order.saving)}, and the"
             f" proxy's `{' '.join(as_flags(moved.options))}` saves {_share(moved.saving)}."
         )
+        yield from _appending(steps, moved.saving)
 
 
 def _recorded(recording: Recording, forecast: Forecast | None) -> Iterator[str]:
@@ -287,7 +301,7 @@ def _share(saving: float) -> str:
     return f"{round(saving, 2) + 0.0:.0%}"
 
 
-_FINDERS = {"auto", "preset", "tag", "split", "tool", "relabel"}
+_FINDERS = {"auto", "preset", "tag", "split", "tool", "relabel", "public_documents"}
 _PLANNING = {"policy", "pin", "whole", "keep", "excerpt"}
 
 
@@ -310,13 +324,6 @@ def next_step(report: Report, own: Settings, recording: Recording | None) -> tup
         options |= {"bridge": own.bridge} if report.settings.bridge else {}
         return f"{check} Then add these lines:", _library(engine | options, own)
     options = recording.served.model_dump(include=_FINDERS, exclude_defaults=True) | options
-    if options.keys() & {"layout", "references"}:
-        check = (
-            "Compare some answers yourself, since `weaver quality` tries neither --layout nor"
-            " --references."
-        )
-        if options.keys() & {"keep", "excerpt"}:
-            check += " Run it for the text that is left out."
     if recording.needs_relabel:
         options["relabel"] = True
     if recording.served.auto:
@@ -332,7 +339,8 @@ def next_step(report: Report, own: Settings, recording: Recording | None) -> tup
 
 def _beside_auto(options: dict[str, Any]) -> dict[str, Any]:
     """`auto` takes those steps wherever they pay, so they need no option."""
-    return {name: options[name] for name in options if name not in ("layout", "references")}
+    implied = ("layout", "chunks_first"), ("references", True)
+    return {name: value for name, value in options.items() if (name, value) not in implied}
 
 
 def _library(options: dict[str, Any], own: Settings) -> list[str]:
