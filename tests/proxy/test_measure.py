@@ -32,19 +32,19 @@ def told(client, body, **headers):
 def test_the_header_gives_the_figures_or_the_reason(connect, engine):
     client = connect(engine.url, baseline=True)
     first = told(client, chat(webui([A, B])))
-    assert re.search(r"cached_tokens=0; saved_tokens=-[123]\d$", first)  # what the labels cost
-    pattern = r"woven; chunks=2; prompt_tokens=\d+; cached_tokens=\d\d+; saved_tokens=1\d\d"
-    assert re.fullmatch(pattern, told(client, chat(webui([B, A]))))
+    assert first == "woven; chunks=2"
+    assert client.counted("baseline_tokens") > client.counted("saved_tokens") <= 0
+    told(client, chat(webui([B, A])))
+    assert client.counted("saved_tokens") == client.counted("predicted_saved_tokens") > 60
     assert told(client, chat(webui([A, B]), store=True)).endswith("kept=stored")
     assert told(client, chat("Hello")) == "no_chunks"
     assert told(connect(engine.url, shadow=True), chat(webui([A, B]))) == "shadow"
 
 
-def test_the_header_tells_no_caller_what_another_has_sent(connect, engine):
+def test_the_header_tells_no_reader_what_another_has_sent(connect, engine):
     client, body = connect(engine.url, baseline=True), chat(webui([A, B]))
-    assert "saved_tokens" in told(client, body, Authorization="ann", **ACME)
-    assert "saved_tokens" in told(client, body, Authorization="ann")
-    assert told(client, body, Authorization="bob").endswith("cached_tokens=0")
+    ann, bob = (told(client, body | {"user": name}, Authorization="k") for name in ("ann", "bob"))
+    assert ann == bob
 
 
 def test_off_leaves_one_request_alone(connect, engine):

@@ -1,4 +1,4 @@
-"""`weaver quality`, against a scripted server whose right and wrong answers are known."""
+"""`weaver quality` on files of questions, against a scripted reader."""
 
 import itertools
 import json
@@ -6,88 +6,103 @@ import re
 
 import pytest
 
-from tests import standin
-from weaver.formats.content import text_of
+from tests.quality import vaults
+from tests.quality.vaults import FILLER
+from tests.support import FIXTURES
+from weaver.quality.saved import Saved, key_of
 
-FILLER = "The weather was mild. Nobody came to the market. The road was closed for a week."
+NO_HARM, HARM, TOO_FEW = 0, 3, 4
 
 
 def row(n, **more):
-    """The third chunk holds the answer. In every fourth row, a decoy outscores that sentence."""
-    if n % 4:
-        third = f"{FILLER} The code of vault {n} is K{n}. {FILLER}"
-    else:
-        third = f"{f'A code guards vault {n}. ' * 8}{FILLER} It is K{n}."
-    chunks = [{"text": text} for text in (f"First {n}.", f"Second {n}.", third)]
-    return {"id": n, "query": f"What is the code of vault {n}?", "chunks": chunks, **more}
+    """In every fourth row, an excerpt loses the answer."""
+    chunks = [{"text": text} for text in vaults.texts(n, hidden=n % 4 == 0)]
+    return {"id": n, "query": vaults.question(n), "chunks": chunks, **more}
 
 
 def read(prompt):
     return (re.findall(r"K\d+", prompt) or ["unknown"])[0]
 
 
-@pytest.fixture
-def server():
-    def reply(body, _path):
-        answer = running.read(text_of(body["messages"][-1]))
-        if isinstance(answer, int):
-            return answer, {"error": {"message": "Not this one."}}
-        return 200, standin.words(answer, finish_reason="stop") + standin.DONE
-
-    routes = {"/v1/models": (200, {"data": [{"id": "m"}]}), "/v1/chat/completions": reply}
-    with standin.serving(routes) as running:
-        running.read = read
-        running.asked = lambda: [body for _, body in running.seen if "stream" in body]
-        yield running
-
-
-@pytest.fixture
-def quality(cli, server, tmp_path):
-    def run(rows, *options):
-        (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        return cli("quality", trace, "--engine", server.url, *options)
-
-    return run
-
-
 def answered(count):
     return [row(n, answers=[f"K{n}"]) for n in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def short_answers(server):
+    server.read = read
 
 
 def test_a_loss_is_found_and_its_cases_are_listed(quality):
     rows = [*answered(36), *(row(n, answer="other") for n in range(36, 40))]
     found = json.loads(quality(rows, "--excerpt=0.3", "--json", "--parallel=4").out)
     assert (found["f1"]["before"], found["f1"]["after"]) == (36 / 40, 27 / 40)
-    assert (found["adjusted_f1"]["questions"], found["adjusted_f1"]["after"]) == (36, 27 / 36)
-    assert found["answer_changed"] is None
-    assert found["prompt_growth"] < 1 > found["predicted_saving"] > 0
+    assert (found["verdict"], found["passed"]) == ("harm", found["exact_match"])
+    assert 1 > found["predicted_saving"] > 0
     assert [case["id"] for case in found["worst"]] == [32, 28, 24, 20, 16]
     result = quality(rows, "--excerpt=0.3")
-    assert result.out.startswith("F1 fell, by ")
-    assert "correct: K32\n  without: K32\n  with:    unknown" in result.out
+    assert (result.status, result.out[:6]) == (HARM, "Harm: ")
+    assert re.search(r"Correct: K32\n as it came +with excerpts.*\n.*\n K32 +unknown", result.out)
+    assert result.err.startswith("Checking 40 changed requests takes 80 calls for answers")
     assert "40/40" in result.err
 
 
-def test_without_answers_change_is_held_against_the_engines_own(quality, server):
-    rows = [*map(row, range(40))]
-    found = json.loads(quality(rows, "--excerpt=0.3", "--json").out)
-    assert (found["answer_changed"]["before"], found["answer_changed"]["after"]) == (0, 0.25)
-    assert "change more often" in found["verdict"][0]
-    assert (found["f1"], len(server.asked())) == (None, 120)
+@pytest.mark.parametrize("known", [False, True])
+def test_a_long_answer_whose_key_fact_is_turned_is_harm(quality, server, known):
+    server.read = vaults.read
+    rows = [row(n, **{"reference": vaults.read(f"K{n}")} if known else {}) for n in range(40)]
+    result = quality(rows, "--excerpt=0.3")
+    assert result.status == HARM
+    assert re.search(r"(?s)K36\..*unknown\.", result.out)
+
+
+def test_change_is_held_against_the_control(quality, server):
     numbers = itertools.count()
-    server.read = lambda _: str(next(numbers))
-    assert "not shown to change more" in quality(rows, "--excerpt=0.3").out
+    server.read = lambda _: f"K{next(numbers)}"
+    result = quality([*map(row, range(60))], "--excerpt=0.3")
+    assert result.status == TOO_FEW
+    assert result.out.startswith("Cannot tell: only 0% of the answers pass without weaver")
+    assert len(server.asked()) == 180
 
 
-def test_equal_prompts_are_asked_once_and_prove_nothing(quality, server):
-    assert "changed none of the prompts" in quality(answered(3)).out
-    assert len(server.asked()) == 3
+def test_too_few_says_how_many_more_and_that_many_are_enough(quality):
+    rows = [row(4 * n + 1, answers=[f"K{4 * n + 1}"]) for n in range(100)]
+    result = quality(rows[:12], "--excerpt=0.3")
+    more = int(re.match(r"Too few to tell: send about (\d+) more", result.out)[1])
+    assert result.status == quality(rows[: 2 + more], "--excerpt=0.3").status == TOO_FEW
+    result = quality(rows[: 13 + more], "--excerpt=0.3")
+    assert (result.status, result.out[:16]) == (NO_HARM, "No harm above 4.")
 
 
-def test_a_weak_reader_and_few_questions_are_named(quality, server):
+def test_equal_prompts_are_not_asked_and_prove_nothing(quality, server):
+    result = quality(answered(3))
+    assert (result.status, server.asked()) == (TOO_FEW, [])
+    assert "changed none of the prompts" in result.out
+
+
+@pytest.mark.parametrize("rows", [answered(60), [*map(row, range(60))]], ids=["known", "unknown"])
+def test_empty_answers_prove_nothing(quality, server, rows):
     server.read = lambda _: " "
-    out = quality(answered(3), "--excerpt=0.3").out
-    assert all(part in out for part in ("F1 is low", "too few", "--max-tokens"))
+    assert quality(rows, "--excerpt=0.3").status == TOO_FEW
+
+
+@pytest.mark.parametrize(
+    ("setting", "step", "sign"),
+    [
+        ('layout = "chunks_first"', "chunks_first", "(See above.)"),
+        ("references = true", "references", "Given in full earlier"),
+        ('layout = "append_only"', "append_only", "Rule 0."),
+    ],
+)
+def test_a_layout_and_references_are_tried(quality, server, tmp_path, setting, step, sign):
+    (config := tmp_path / "weaver.toml").write_text(setting)
+    rules = [{"text": f"Rule {n}. {FILLER * 6}"} for n in range(4)]
+    session = "one" if step != "chunks_first" else None
+    rows = [{"query": f"Why {n}?", "chunks": rules[n : n + 3], "session": session} for n in (0, 1)]
+    found = json.loads(quality(rows, "--config", config, "--json").out)
+    assert step in found["steps"]
+    came, sent, *_ = map(json.dumps, server.asked())
+    assert (sign in came, sign in sent) == (False, True)
 
 
 def test_earlier_rows_warm_the_cache_within_their_scope(quality, server):
@@ -98,7 +113,7 @@ def test_earlier_rows_warm_the_cache_within_their_scope(quality, server):
         last = {"query": "How?", "chunks": [c, b], "scope": scope, "answer": 7}
         quality([first, last], "--bridge=1", "--questions=1", "--instructions=Be brief.")
         sent = [json.dumps(body) for body in server.asked()]
-        assert ["Alpha." in body for body in sent] == ([False, True] if bridged else [False])
+        assert ["Alpha." in body for body in sent] == ([False, True] if bridged else [])
         assert all("Be brief." in body and "Why?" not in body for body in sent)
 
 
@@ -110,16 +125,16 @@ def test_a_services_settings_change_one_arm_and_none_of_its_files(quality, tmp_p
 
 
 def test_spares_are_not_sent_without_weaver(quality, server):
-    quality(answered(1), "--keep=2")
-    (body,) = server.asked()
-    assert "K0" not in json.dumps(body)
+    quality([row(0), row(0)], "--keep=2", "--excerpt=0.3", "--whole=0", "--pin=1")
+    assert server.asked()
+    assert "K0" not in json.dumps(server.asked())
 
 
 def test_a_run_that_fails_reports_what_it_has_and_goes_on_later(quality, server, tmp_path):
     options = "--excerpt=0.3", "--resume", (file := tmp_path / "answers.jsonl")
     server.read = lambda prompt: 500 if "vault 1?" in prompt else read(prompt)
     stopped = quality(answered(5), *options)
-    assert (stopped.status, "changed 3 of 3 prompts" in stopped.out) == (2, True)
+    assert (stopped.status, "3 were checked" in stopped.out) == (2, True)
     file.write_bytes(file.read_bytes() + b'{"torn')
     server.read = read
     server.seen.clear()
@@ -133,9 +148,9 @@ def test_a_refused_question_is_left_out_unless_all_are(quality, server):
     server.read = lambda prompt: 400 if "vault 2?" in prompt else read(prompt)
     result = quality(answered(3), "--excerpt=0.3")
     assert "Request 2 is left out" in result.err
-    assert (result.status, "2 of 2 prompts" in result.out) == (0, True)
+    assert (result.status, "2 were checked" in result.out) == (TOO_FEW, True)
     server.read = lambda _: 400
-    result = quality(answered(30))
+    result = quality(answered(30), "--excerpt=0.3")
     assert (result.status, result.out, result.err.count("Not this one")) == (2, "", 5)
 
 
@@ -161,12 +176,15 @@ def test_a_bad_row_is_named_before_anything_is_asked(quality, server, rows, caus
         """query,answers,chunks\nWhich?,"['K2', 'K1']",['{}']""",
         "qid,query,answer,text,rank\n1,Which?,K1,{},1",
         '{"question": "Which?", "answer": "generated", "ground_truth": "K1", "contexts": ["{}"]}',
+        '{"question": "Which?", "answer": "made", "ground_truths": ["K1"], "contexts": ["{}"]}',
         '{"query": "Which?", "answers": {"text": ["K1"]}, "chunks": ["{}"]}',
     ],
 )
 def test_the_correct_answers_are_found_in_other_forms(cli, server, content):
-    trace = content.replace("{}", f"{FILLER} It is K1.").encode()
-    found = json.loads(cli("quality", "-", "--engine", server.url, "--json", stdin=trace).out)
+    trace = content.replace("{}", f"{FILLER} The code is K1. {FILLER}")
+    trace = trace.replace("Which?", "Which code?").encode()
+    options = "--engine", server.url, "--json", "--excerpt=0.3", "--whole=0"
+    found = json.loads(cli("quality", "-", *options, stdin=trace).out)
     assert found["exact_match"]["before"] == 1
 
 
@@ -175,3 +193,8 @@ def test_another_file_is_not_written_to(quality, tmp_path, content):
     (file := tmp_path / "other.jsonl").write_text(content)
     assert "other.jsonl" in quality(answered(1), "--resume", file).err
     assert file.read_text() == content
+
+
+def test_answers_of_the_first_format_are_read(tmp_path):
+    (file := tmp_path / "answers.jsonl").write_bytes((FIXTURES / "answers-v1.jsonl").read_bytes())
+    assert Saved(file).known == {key_of("m 128", ["Be brief.", "Why?"]): "So."}

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -51,10 +51,12 @@ class Middleware:
         relabel: bool | None = None,
         tenant_header: str | None = None,
         strict_tenants: bool | None = None,
+        verify: float | None = None,
+        judge: str | Callable[[str, str, str], bool] | None = None,
         **settings: Any,
     ) -> None:
         named: dict[str, Any] = {"preset": preset, "tag": tag, "tool": tool, "layout": layout}
-        named |= {"auto": auto, "split": split}
+        named |= {"auto": auto, "split": split, "verify": verify, "judge": judge}
         named |= {"tenant_header": tenant_header, "strict_tenants": strict_tenants}
         self._own = settings_of(settings | named | {"references": references, "relabel": relabel})
         self._first = new_rewriter(self._own)  # the only one with the engine and the store

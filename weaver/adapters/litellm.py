@@ -31,6 +31,7 @@ from weaver.rewrite import field
 from weaver.rewrite.exchange import AS_IT_CAME, HEADER, ID_HEADER, Exchange, asks_off
 from weaver.rewrite.replies import json_object
 from weaver.rewrite.tenants import Caller
+from weaver.rewrite.verifying import from_loop
 from weaver.support.faults import Faults
 from weaver.support.offloop import off_loop
 from weaver.telemetry import collector
@@ -52,6 +53,7 @@ _ITS_OWN = "litellm_", "_", "metadata", "proxy_server_request", "secret_fields"
 _LOG = "litellm_logging_obj"
 """It lives as long as its request. The call's id would not do, since a client can choose that."""
 _SCOPED_HEADERS = "provider_specific_header"
+_OF_THE_CALLER = "user_api_key", "user_id", "tags"
 _BETA = "anthropic-beta"
 _OPENINGS = "message_start", "content_block_start", "response.created", "response.in_progress"
 """Where LiteLLM translates a stream, it writes these events before the upstream has sent any."""
@@ -71,6 +73,7 @@ class Hook(CustomLogger):  # type: ignore[misc]
         if settings.strict_tenants:  # a callback sees neither every route nor every model
             raise SettingsError("strict_tenants: put `weaver serve` behind LiteLLM for that")
         self._rewriter = new_rewriter(settings)
+        self._verifies = settings.verify > 0
         self._flights = WeakKeyDictionary[Any, _Flight]()
         self._route: Route = common_request_processing.route_request
         common_request_processing.route_request = self._route_request
@@ -110,6 +113,8 @@ class Hook(CustomLogger):  # type: ignore[misc]
         try:
             flight = await self._begin(data, options["route_type"], options["user_api_key_dict"])
             self._flights[data[_LOG]] = flight
+            if self._verifies:
+                flight.exchange.post = from_loop(functools.partial(_post, route, _caller(data)))
         except Exception as error:
             self._rewriter.faults.note(AS_IT_CAME, error)
             return await route(data=data)
@@ -214,9 +219,7 @@ class _Flight:
         old = json.loads(self._raw)
         new = json.loads(self.exchange.body)
         request |= {name: new[name] for name in new if new[name] != old.get(name)}
-        if "cache_salt" in new and "input" in new:  # Responses drops a field that it does not know
-            salt = {"cache_salt": new["cache_salt"]}
-            request["extra_body"] = salt | (data.get("extra_body") or {})
+        request = _salted(request)
         beta = _headers(data).get(_BETA)
         theirs = [(_BETA.encode(), beta.encode())] if beta else []
         headers = self.exchange.headers(theirs)
@@ -353,6 +356,34 @@ class _Stream:
             await self._weaver_chunks.aclose()
         finally:
             await _close(self._weaver_response)
+
+
+def _caller(data: Json) -> Json:
+    """Return what tells LiteLLM whose a request is, by which it routes and books the spend."""
+    told = (name for name in ("metadata", "litellm_metadata") if isinstance(data.get(name), dict))
+    caller = {
+        name: {key: value for key, value in data[name].items() if key.startswith(_OF_THE_CALLER)}
+        for name in told
+    }
+    return caller | {name: data[name] for name in (_SCOPED_HEADERS,) if name in data}
+
+
+async def _post(route: Route, caller: Json, raw: bytes) -> tuple[int, bytes]:
+    """A check's call passes by the response cache, and is not answered by another model."""
+    request = _salted(json.loads(raw)) | {name: copy.copy(caller[name]) for name in caller}
+    request |= {"cache": {"no-cache": True, "no-store": True}, "disable_fallbacks": True}
+    try:
+        return 200, _dumped(await (await route(data=request)))
+    except Exception as error:
+        return _status(error), b""
+
+
+def _salted(request: Json) -> Json:
+    """Responses drops a field that it does not know."""
+    if "cache_salt" not in request or "input" not in request:
+        return request
+    salt = {"cache_salt": request["cache_salt"]}
+    return request | {"extra_body": salt | (request.get("extra_body") or {})}
 
 
 async def _after(first: list[Any], rest: AsyncIterator[Any]) -> AsyncIterator[Any]:

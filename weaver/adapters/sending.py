@@ -13,7 +13,8 @@ from itertools import chain
 from typing import Any
 
 from weaver.errors import RefusedError
-from weaver.rewrite.exchange import HEADER, Exchange, Headers, for_another_body
+from weaver.rewrite.exchange import HEADER, Exchange, Headers, for_a_check, for_another_body
+from weaver.rewrite.verifying import from_loop
 from weaver.support.offloop import off_loop
 
 _CODINGS = b"content-encoding", b"transfer-encoding"
@@ -28,6 +29,7 @@ def refused(request: Any, error: RefusedError) -> Any:
 
 def send(exchange: Exchange, request: Any, inner: Callable[[Any], Any]) -> Any:
     """`inner` returns a response whose body is still to be read."""
+    exchange.post = functools.partial(_post, request, inner)
     while True:
         exchange.sending()
         with _cancelling(exchange), contextlib.ExitStack() as on_failure:
@@ -58,6 +60,8 @@ def send(exchange: Exchange, request: Any, inner: Callable[[Any], Any]) -> Any:
 async def send_async(
     exchange: Exchange, request: Any, inner: Callable[[Any], Awaitable[Any]]
 ) -> Any:
+    with contextlib.suppress(RuntimeError):  # trio's loop is not asyncio's
+        exchange.post = from_loop(functools.partial(_post_async, request, inner))
     while True:
         exchange.sending()
         async with contextlib.AsyncExitStack() as on_failure:
@@ -86,6 +90,19 @@ async def send_async(
         return response
 
 
+def _post(request: Any, inner: Callable[[Any], Any], body: bytes) -> tuple[int, bytes]:
+    with contextlib.closing(inner(_with(request, for_a_check(request.headers.raw), body))) as reply:
+        return reply.status_code, reply.read()
+
+
+async def _post_async(
+    request: Any, inner: Callable[[Any], Awaitable[Any]], body: bytes
+) -> tuple[int, bytes]:
+    reply = await inner(_with(request, for_a_check(request.headers.raw), body))
+    async with contextlib.aclosing(reply):
+        return reply.status_code, await reply.aread()
+
+
 @contextlib.contextmanager
 def _cancelling(exchange: Exchange) -> Iterator[None]:
     try:
@@ -104,9 +121,12 @@ async def _after(head: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes
 def _request(exchange: Exchange, request: Any) -> Any:
     if exchange.body == request.content:
         return request
-    headers = _uncoded(exchange.headers(request.headers.raw))
-    kept = {"headers": headers, "extensions": request.extensions}
-    return type(request)(request.method, request.url, content=exchange.body, **kept)
+    return _with(request, exchange.headers(request.headers.raw), exchange.body)
+
+
+def _with(request: Any, headers: Headers, body: bytes) -> Any:
+    kept = {"headers": _uncoded(headers), "extensions": request.extensions}
+    return type(request)(request.method, request.url, content=body, **kept)
 
 
 def _content_type(response: Any) -> str:

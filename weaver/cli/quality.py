@@ -1,52 +1,96 @@
 """`weaver quality`."""
 
 import json
-from collections.abc import Sequence
-from contextlib import closing
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
+from pydantic import ValidationError
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 from weaver.cli import options
-from weaver.cli.output import progress, quiet_models, say, warn
-from weaver.engines.protocol import EngineError
+from weaver.cli.output import printable, progress, quiet_models, warn
+from weaver.engines.discovery import discover
+from weaver.engines.protocol import Engine, EngineError
 from weaver.errors import WeaverError
+from weaver.formats.providers import SALTED
 from weaver.inputs.tokens import estimate
-from weaver.quality import prompts, report
-from weaver.quality.answers import Answers, Result, asking
-from weaver.quality.summary import summarise
+from weaver.quality import prompts, requests
+from weaver.quality.asking import Asking, Greedy, Reader, Result, Server, planted
+from weaver.quality.prompts import Case, Sample
+from weaver.quality.saved import Saved
+from weaver.quality.verdict import STATUS, UNTESTED, Report, Worse, report
+from weaver.replay.readers import Notes
 from weaver.replay.readers.forms import ROLES
 from weaver.replay.trace import Trace
-from weaver.settings import Settings, load
+from weaver.rewrite.bridging import allowed_bridge
+from weaver.rewrite.judging import Judge
+from weaver.settings import ProxySettings, Settings, load
+
+T = TypeVar("T")
 
 _TEMPLATE_TOKENS = 64
 _HOPELESS = 5
 """If the engine refuses so many questions before it answers one, the run stops."""
+_SHOWN = 600
+"""Characters of each text in a worst case."""
+_AS_SERVED = "As for `weaver serve`."
+_Names = Annotated[list[str] | None, typer.Option(help=_AS_SERVED)]
 
 
 def quality(
-    trace: options.TraceFile,
+    trace: Annotated[
+        Path, typer.Argument(help="A shadow run's trace, request bodies, or questions and chunks.")
+    ],
     engine: options.EngineName,
     corpus: Annotated[Path | None, typer.Option(help="The chunks' texts, as JSON or CSV.")] = None,
     model: options.Model = None,
     vllm_options: options.VllmOptions = None,
     questions: Annotated[
-        int, typer.Option(min=1, max=10**6, help="Ask the trace's last so many.")
+        int, typer.Option(min=1, max=10**6, help="Check the file's last so many.")
     ] = 500,
-    instructions: Annotated[
-        str | None, typer.Option(help="Your system prompt. By default, it asks for short answers.")
+    judge: Annotated[
+        str | None, typer.Option(help="MODULE:FUNCTION, or a model. [the request's own model]")
     ] = None,
-    max_tokens: options.MaxTokens = 128,
+    margin: Annotated[
+        float, typer.Option(min=0.1, max=50, help="The loss that you accept, in points of 100.")
+    ] = 5,
+    instructions: Annotated[
+        str | None, typer.Option(help="For questions: the system prompt. [asks for short answers]")
+    ] = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="For questions: the longest answer.")
+    ] = 128,
     parallel: Annotated[
-        int, typer.Option(min=1, max=64, help="Questions to ask a server at once.")
+        int, typer.Option(min=1, max=64, help="Requests to check on a server at once.")
     ] = 1,
     resume: Annotated[
         Path | None, typer.Option(help="A file that keeps the answers, so none is asked twice.")
     ] = None,
     worst: Annotated[int, typer.Option(min=0, help="The worst cases to list.")] = 5,
     as_json: options.Json = False,
+    auto: Annotated[bool | None, typer.Option("--auto/--no-auto", help=_AS_SERVED)] = None,
+    preset: _Names = None,
+    tag: _Names = None,
+    split: _Names = None,
+    tool: _Names = None,
+    layout: Annotated[str | None, typer.Option(help=_AS_SERVED)] = None,
+    references: Annotated[
+        bool | None, typer.Option("--references/--no-references", help=_AS_SERVED)
+    ] = None,
+    relabel: Annotated[bool | None, typer.Option("--relabel/--no-relabel", help=_AS_SERVED)] = None,
+    public_documents: Annotated[
+        bool | None, typer.Option("--public-documents", help=_AS_SERVED)
+    ] = None,
     policy: options.Policy = None,
     pin: options.Pin = None,
     bridge: options.Bridge = None,
@@ -65,51 +109,181 @@ def quality(
     scope_field: options.ScopeField = None,
     query_field: options.QueryField = None,
 ) -> None:
-    """Ask a trace's questions with and without your settings, and compare the answers."""
-    given = locals() | {"trace": None, "engine": None}  # the settings of those names differ
-    settings = load(Settings, config, given)
+    """Send your requests as they came and as weaver would send them, and judge the answers.
+
+    The exit status is 0 for no harm, 3 for harm, and 4 for too few to tell.
+    """
+    given = dict(locals())
+    settings = load(ProxySettings, config, given | {"trace": None, "engine": None})  # namesakes
+    named = Judge.named(settings.judge)
     if parallel > 1 and engine in ("embedded", "vllm"):
         raise WeaverError("--parallel needs a server or a hosted API")
-    paths = {role: given.get(f"{role}_field") for role in ROLES}
-    rows = Trace(trace, corpus, Settings(tokenizer=estimate), paths=paths, with_texts=True)
-    quiet_models()
-    with closing(options.open_engine(engine, model, vllm_options)) as opened:
-        answers = Answers(asking(opened, max_tokens), f"{opened.model} {max_tokens}", resume)
-        with progress(transient=True) as bar:
-            asked = prompts.build(
-                bar.track(rows, description="Planning"),
-                prompts.with_and_without(settings, opened),
-                questions,
-                prompts.INSTRUCTIONS if instructions is None else instructions,
-                opened.window and max(opened.window - max_tokens - _TEMPLATE_TOKENS, 0),
-            )
-        for note in rows.notes:
+    saved = Saved(resume)
+    notes = Notes()
+    results: list[Result] = []
+    with ExitStack() as stack:
+        path = _spooled(stack) if str(trace) == "-" else trace
+        served = requests.served_with(path) if path.is_file() else None
+        if served is None:
+            reader, sample = _of_questions(stack, path, settings, named, notes, given)
+        else:
+            reader, sample = _of_requests(stack, path, _beside(settings, served), notes, given)
+        for note in notes:
             warn(note)
-        results: list[Result] = []
         try:
-            _ask(answers, asked, parallel, results)
-        finally:  # a run that is interrupted still reports what it has
+            _ask(Asking(reader, named, saved), sample.cases, parallel, results)
+        except BaseException:  # a run that is interrupted still reports what it has
             if results:
-                summary = summarise(results, prompts.WITHOUT, prompts.WITH, worst)
-                if as_json:
-                    print(json.dumps({"verdict": report.verdict(summary), **asdict(summary)}))
-                else:
-                    say(report.text(summary))
+                _print(report(sample, results, UNTESTED, margin / 100, worst), as_json)
+            raise
+        found = report(sample, results, planted(results), margin / 100, worst)
+    failures = (each.hearing.failure for each in results if each.scores.loss is None)
+    if failure := next(filter(None, failures), None):
+        warn(f"Some answers could not be judged: {failure!s:.300}")
+    _print(found, as_json)
+    raise typer.Exit(STATUS[found.verdict])
 
 
-def _ask(
-    answers: Answers, asked: Sequence[prompts.Question], parallel: int, results: list[Result]
-) -> None:
+def _spooled(stack: ExitStack) -> Path:
+    """A file's start is read twice, and standard input can be read only once."""
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "standard input"
+    with path.open("wb") as file:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+    return path
+
+
+def _beside(settings: ProxySettings, served: Mapping[str, Any]) -> ProxySettings:
+    """What is not set is as it was in the shadow run."""
+    try:
+        recorded = ProxySettings.model_validate(served)
+    except ValidationError:
+        raise WeaverError("the settings that the trace has recorded are damaged") from None
+    names = served.keys() - settings.model_fields_set
+    return settings.but(**{name: getattr(recorded, name) for name in names})
+
+
+def _of_requests(
+    stack: ExitStack, path: Path, settings: ProxySettings, notes: Notes, given: Mapping[str, Any]
+) -> tuple[Reader, Sample]:
+    url = given["engine"]
+    if "://" not in url:
+        raise WeaverError("--engine should be a server's URL, since the file has whole requests")
+    takes_salt = False
+    with suppress(EngineError), closing(discover(url, given["model"])) as server:
+        takes_salt = server.kind in SALTED
+    reader = stack.enter_context(closing(Server(url, takes_salt)))
+    model = {"model": given["model"]} if given["model"] else {}
+    rows = (row._replace(body=row.body | model) for row in _planning(requests.read(path, notes)))
+    own = settings.but(engine=url, bridge=allowed_bridge(settings))
+    return reader, requests.rewritten(rows, own, given["questions"], notes)
+
+
+def _of_questions(
+    stack: ExitStack,
+    path: Path,
+    settings: ProxySettings,
+    judge: Judge,
+    notes: Notes,
+    given: Mapping[str, Any],
+) -> tuple[Reader, Sample]:
+    paths = {role: given.get(f"{role}_field") for role in ROLES}
+    plain = Settings(tokenizer=estimate)
+    rows = _planning(Trace(path, given["corpus"], plain, notes=notes, paths=paths, with_texts=True))
+    quiet_models()
+
+    def opened(model: str | None) -> Engine:
+        engine = options.open_engine(given["engine"], model, given["vllm_options"])
+        return stack.enter_context(closing(engine))
+
+    engine = opened(given["model"])
+    instructions = prompts.INSTRUCTIONS if given["instructions"] is None else given["instructions"]
+    reader = Greedy(engine, given["max_tokens"], opened(judge.model) if judge.model else engine)
+    if settings.moves or settings.shortens:
+        keeps = settings.shortens and settings.layout != "append_only"
+        chats = requests.made_of(prompts.with_texts(rows), instructions, keeps)
+        sizes = engine.cache_tokens, engine.block_size, engine.window
+        own = settings.informed(*sizes, **engine.layers)
+        own = own.but(engine="", tag=("doc",), split=(), public_documents=True)
+        return reader, requests.rewritten(chats, own, given["questions"], notes)
+    room = engine.window and max(engine.window - given["max_tokens"] - _TEMPLATE_TOKENS, 0)
+    arms = prompts.with_and_without(settings, engine)
+    asked = prompts.build(rows, arms, given["questions"], instructions, room)
+    return reader, prompts.sample_of(asked)
+
+
+def _planning(rows: Iterable[T]) -> Iterable[T]:
+    with progress(transient=True) as bar:
+        yield from bar.track(rows, description="Planning")
+
+
+def _ask(asking: Asking, cases: Sequence[Case], parallel: int, results: list[Result]) -> None:
+    if not cases:
+        return
+    answers, judged = asking.calls(cases)
+    warn(
+        f"Checking {len(cases):,} changed requests takes {answers:,} calls for answers, and up to"
+        f" {judged:,} to the judge."
+    )
     refused = 0
-    with progress() as bar, closing(answers.to_all(asked, parallel)) as outcomes:
-        task = bar.add_task("Asking", total=len(asked))
-        for done, (question, outcome) in enumerate(zip(asked, outcomes, strict=True), 1):
-            if not isinstance(outcome, EngineError):
+    with progress() as bar, closing(asking.results(cases, parallel)) as outcomes:
+        task = bar.add_task("Checking", total=len(cases))
+        for done, (case, outcome) in enumerate(zip(cases, outcomes, strict=True), 1):
+            if isinstance(outcome, Result):
                 results.append(outcome)
-            elif not results and (refused := refused + 1) == min(_HOPELESS, len(asked)):
+            elif not results and refused + 1 == min(_HOPELESS, len(cases)):
                 raise outcome
             else:
-                warn(f"Request {question.id!r:.80} is left out: {outcome}")
+                refused += 1
+                warn(f"Request {case.id!r:.80} is left out: {outcome}")
             bar.advance(task)
-            if not bar.console.is_terminal and done % 50 == 0 and done < len(asked):
-                warn(f"Asked {done:,} of {len(asked):,}")
+            if not bar.console.is_terminal and done % 50 == 0 and done < len(cases):
+                warn(f"Checked {done:,} of {len(cases):,}")
+
+
+def _print(found: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(found)))
+        return
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(found.reason, style="bold", soft_wrap=True)
+    steps = ", ".join(f"{step} {count:,}" for step, count in found.steps.items())
+    lines = [
+        f"\nThe settings changed {found.prompts_changed:,} of {found.requests:,} prompts"
+        + f" ({steps})" * bool(steps)
+        + f", and are predicted to save {found.predicted_saving:z.0%} of the computed tokens.",
+        f"{found.checked:,} were checked, and {found.unjudged:,} of those could not be judged.",
+    ]
+    if found.planted and found.planted != UNTESTED:
+        lines.append("The judge saw {} of {} planted differences.".format(*found.planted))
+    console.print("\n".join(lines), soft_wrap=True)
+    scores = {"passed": found.passed, "F1": found.f1, "exact match": found.exact_match}
+    table = _table("", "requests", "without", "with", "points (95% interval)")
+    for name, row in scores.items():
+        if row:
+            means = f"{row.before:.1%}", f"{row.after:.1%}"
+            table.add_row(name, f"{row.questions:,}", *means, row.difference())
+    if table.rows:
+        console.print("", table)
+    for case in found.worst:
+        console.print(f"\n{_short(f'{case.id}: {case.query}')}", style="bold")
+        if case.correct:
+            console.print(f"Correct: {_short(' | '.join(dict.fromkeys(case.correct)))}")
+        console.print(_side_by_side(case))
+
+
+def _side_by_side(case: Worse) -> Table:
+    """Long answers are shown from a little before they part."""
+    shared = len(os.path.commonprefix([case.before, case.after]))  # noqa: RUF071
+    start = max(shared - _SHOWN // 3, 0)
+    table = _table("as it came", f"with {', '.join(case.steps)}")
+    table.add_row(*("..." * bool(start) + _short(t[start:]) for t in (case.before, case.after)))
+    return table
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+
+
+def _short(text: str) -> str:
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= _SHOWN else f"{line[:_SHOWN]}..."

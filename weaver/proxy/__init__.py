@@ -1,6 +1,6 @@
 """An OpenAI-compatible proxy that reorders the chunks in a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from weaver.api import Weaver, runtime_of
@@ -31,6 +31,8 @@ def create_app(
     route_header: str | None = None,
     references: bool | None = None,
     relabel: bool | None = None,
+    verify: float | None = None,
+    judge: str | Callable[[str, str, str], bool] | None = None,
     **settings: Any,
 ) -> "Starlette":
     """Return the proxy as an ASGI application. The arguments are the options of `weaver serve`,
@@ -48,7 +50,7 @@ def create_app(
     if settings.get("engine"):
         raise SettingsError("engine: the proxy takes that from its upstream")
     named = {name: given[name] or None for name in ProxySettings.model_fields if name in given}
-    named |= {"auto": auto, "references": references}
+    named |= {"auto": auto, "references": references, "verify": verify}
     named |= {"relabel": relabel, "strict_tenants": strict_tenants}
     own = load(ProxySettings, settings.get("config"), settings | named)
     only_here = ProxySettings.model_fields.keys() - Settings.model_fields.keys()

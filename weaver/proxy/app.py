@@ -37,7 +37,7 @@ class Proxy:
         self._runtime = runtime_of(weaver)
         self._tenants = rewriter.tenants
         self._health = Health(weaver, upstream)
-        self._metrics = Metrics(weaver.stats, rewriter.advice.options)
+        self._metrics = Metrics(rewriter.stats, rewriter.advice.options)
         self._metrics.down.set_function(lambda: len(self._health.down))
 
     def application(self) -> Starlette:

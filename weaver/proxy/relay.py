@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 from starlette.types import Scope, Send
 
 from weaver.proxy.upstream import Upstream, passing
-from weaver.rewrite.exchange import HEADER, Exchange, Headers, for_another_body
+from weaver.rewrite.exchange import HEADER, Exchange, Headers, for_a_check, for_another_body
+from weaver.rewrite.verifying import from_loop
 from weaver.support.offloop import off_loop
 
 _LOCATIONS = b"location", b"content-location"
@@ -35,6 +37,8 @@ class Relay:
     async def run(self, replica: str, rank: str, timed: Callable[[float], None]) -> bool:
         """Return False if the request should go elsewhere. `timed` gets its first token's time."""
         exchange = self.exchange
+        if exchange:
+            exchange.post = from_loop(partial(_post, self.upstream, self.scope, replica, rank))
         try:
             while True:
                 if exchange:
@@ -114,6 +118,14 @@ class Relay:
         data = self.exchange.feed(data) if self.exchange else data
         if data:
             await self.send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+async def _post(
+    upstream: Upstream, scope: Scope, replica: str, rank: str, body: bytes
+) -> tuple[int, bytes]:
+    headers = for_a_check(scope["headers"])
+    async with upstream.send(scope, headers, body, replica, True, rank) as response:
+        return response.status, await response.read()
 
 
 async def _head(exchange: Exchange, response: aiohttp.ClientResponse) -> bytes:

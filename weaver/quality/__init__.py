@@ -1,1 +1,1 @@
-"""Do weaver's settings change the answers? `weaver quality` and `eval.quality` both run this."""
+"""`weaver quality`: do the answers suffer? `rewrite/checks.py` runs each single check."""

@@ -59,7 +59,7 @@ def summarise(results: Sequence[Result], first: str, arm: str, worst: int = 0) -
         len(results),
         sum(each.question.differs(first, arm) for each in results),
         sum(not (each.answers[first].strip() and each.answers[arm].strip()) for each in results),
-        round(sum(built.tokens for built in new) / sum(built.tokens for built in old), 3),
+        1,
         share_saved(sum(built.computed for built in old), sum(built.computed for built in new)),
         paired(f1s),
         paired([pair for pair in f1s if pair[0]]),

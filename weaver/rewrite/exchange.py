@@ -10,6 +10,8 @@ The proxy, `Middleware` and the LiteLLM hook supply only the transport:
         if not exchange.falls_back(response.status, head):
             break
     pass on `exchange.whole(...)` or each `exchange.feed(...)`, then `exchange.settle()`
+
+For `verify` they also set `exchange.post`.
 """
 
 import contextlib
@@ -17,14 +19,16 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from weaver.formats.transcript import Json
+from weaver.formats.transcript import Json, Transcript
 from weaver.formats.usage import get
 from weaver.formats.wire import WireFormat
 from weaver.rewrite import body as bodies
 from weaver.rewrite import field
-from weaver.rewrite.replies import Reply, json_object
+from weaver.rewrite.checks import Check, acts, check_of
+from weaver.rewrite.replies import Answer, Reply, json_object
 from weaver.rewrite.rewriter import Outgoing, Rewriter
 from weaver.rewrite.tenants import Caller
+from weaver.rewrite.verifying import Post
 
 KEY_HEADERS = "authorization", "x-api-key", "api-key"
 ID_HEADER = "x-request-id"
@@ -36,6 +40,7 @@ Headers = list[tuple[bytes, bytes]]
 _OF_ONE_BODY = frozenset(
     (b"content-length", b"content-digest", b"repr-digest", b"content-md5", b"digest", b"etag")
 )
+_OF_ONE_CALL = b"idempotency-key", b"x-idempotency-key", ID_HEADER.encode()
 _ABOUT_THE_BODY = 400, 413, 422, 500
 """llama.cpp and Ollama answer 500 where a chat template refuses a conversation."""
 _NOT_ABOUT_IT = "overloaded", "rate_limit", "authentication", "permission", "quota", "timeout"
@@ -51,6 +56,11 @@ def asks_off(header: str | None) -> bool:
 def for_another_body(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """Drop the headers that describe one body's bytes."""
     return [(name, value) for name, value in headers if name.lower() not in _OF_ONE_BODY]
+
+
+def for_a_check(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """Also drop those by which a server would take it for the client's own call again."""
+    return [pair for pair in for_another_body(headers) if pair[0].lower() not in _OF_ONE_CALL]
 
 
 def _error_in(event: Json) -> object:
@@ -83,6 +93,7 @@ class Exchange:
         self.outgoing: Outgoing | None = None
         """What the steps made of the request, while that is what is sent."""
         self.reply: Reply | None = None
+        self.post: Post | None = None
         self._start = time.perf_counter()
         self._rewriter = rewriter
         self._raw = raw
@@ -106,6 +117,14 @@ class Exchange:
     def reason(self) -> str:
         """Why the request passes through, if it does."""
         return "off" if self._request.caller.off else self._request.reason
+
+    @property
+    def came(self) -> Transcript | None:
+        return self._request.came
+
+    @property
+    def is_changed(self) -> bool:
+        return self.outgoing is not None and self.outgoing.is_changed
 
     @property
     def reads(self) -> bool:
@@ -206,8 +225,25 @@ class Exchange:
         if reply and reply.started and not reply.failed:
             with self._guarded("did not observe a reply"):
                 self._rewriter.observe(self.outgoing, reply.usage, self.first_token)
+            verifier = self._rewriter.verifier
+            with self._guarded("did not check an answer"):
+                if self.post and self.is_changed and verifier.draws():
+                    verifier.submit(self.check, self.post)
         else:
             self.cancel()
+
+    def check(self) -> Check | None:
+        """Return None if the request was not changed, or must not be sent again."""
+        request, outgoing = self._request, self.outgoing
+        body = field.without(request.body)
+        if not (outgoing and outgoing.is_changed and request.came) or acts(request.wire, body):
+            return None
+        return check_of(request.wire, body, request.came, outgoing.body, outgoing.rewritten)
+
+    def answered(self, text: str) -> None:
+        """Take the answer that a recorded request once got, in place of a reply."""
+        if self.outgoing:
+            self._rewriter.remember(self._request, self.outgoing, Answer(text, ()))
 
     def abandon(self) -> None:
         """Have it settled before the next request. A finalizer may call this."""
@@ -264,7 +300,11 @@ class Exchange:
             rewriter.unbind(request)
         if outgoing:
             self.reply = Reply(
-                request.wire, outgoing.labels, outgoing.indexes, outgoing.hides_usage
+                request.wire,
+                outgoing.labels,
+                outgoing.indexes,
+                outgoing.hides_usage,
+                outgoing.keeps,
             )
         else:
             rewriter.passed(request)
@@ -281,6 +321,8 @@ class Exchange:
     def _learn_from(self, refused: Outgoing, words: bytes) -> None:
         """The client's own request has succeeded, so the change was the cause."""
         self._rewriter.take_back(refused)
+        if self._rewriter.shortens_after(self._request, refused):
+            return
         if any(each in words for each in _BOUND):  # that is this conversation's alone
             return
         subject, pause = self._request.subject, self._rewriter.setbacks.pause

@@ -28,7 +28,9 @@ from weaver.formats.transcript import (
     Turn,
     words_of,
 )
+from weaver.formats.wire import WireFormat, as_json
 from weaver.planner.decision import Decision
+from weaver.rewrite.checks import acts
 from weaver.rewrite.cutting import of_arguments
 from weaver.rewrite.finders.fields import unscored
 from weaver.rewrite.finders.finder import has_words
@@ -46,13 +48,15 @@ ENGINE = (
 """The settings that are recorded if they were given, or if the engine told them."""
 OPTIONS = (
     *("preset", "tag", "split", "tool", "auto", "layout", "references", "relabel"),
-    *("policy", "pin", "keep", "excerpt", "whole"),
+    *("policy", "pin", "keep", "excerpt", "whole", "public_documents"),
 )
 """And those that are recorded if they were given."""
 
 _SHORTEST = 64
 """Characters in a piece of prose. A shorter one would be easier to guess from its hash."""
 _LONGEST_ID = 128
+_SECRET = re.compile(r"(?i)salt|api_|secret|credential|password|headers|(?:key|_token|key_id)\Z")
+"""A gateway may take the upstream's keys among a body's fields."""
 
 _Length = Annotated[int, Field(ge=0, le=4 * MAX_CHARACTERS)]
 _Hash = tuple[str, _Length, _Length]
@@ -74,6 +78,13 @@ class Outliner:
             "proxy": bool(own.upstream),
         }
 
+    def whole(self, wire: WireFormat, body: Json) -> Json:
+        """Return the fields by which `weaver quality` can send a request again, if it may."""
+        if not self._with_text or acts(wire, body):
+            return {}
+        text = as_json({name: body[name] for name in body if not _SECRET.search(name)})
+        return {"url": wire.path, "body": text} if len(text) <= MAX_CHARACTERS // 4 else {}
+
     def claim(self, decision: Decision, prompt: Transcript, units: list[list[int]]) -> None:
         """Keep the trace file from writing a line of its own, which would have no turns."""
         decision.memo.setdefault(WRITTEN, None)
@@ -88,12 +99,15 @@ class Outliner:
         reason: str,
         settings: Settings,
         decision: Decision | None,
+        whole: Json,
     ) -> None:
-        """`reason` says why it passed through or kept its labels, if it did."""
+        """`reason` says why it passed through or kept its labels, if it did. `whole` is what
+        the method of that name has returned.
+        """
         asked = [_words(turn) for turn in came.turns if turn.role == "user"]
         row: Json = {
             "id": (id_ or uuid.uuid4().hex)[:_LONGEST_ID],
-            "session": self._file.digest(repr([scope, asked[:1]])),
+            "session": self._file.digest(repr([scope, came.chat or asked[:1]])),
             "served": self._served,
             "told": settings.model_dump(
                 include={*ENGINE} - self._served.keys(), exclude_unset=True
@@ -109,7 +123,7 @@ class Outliner:
             "query": self._with_text and asked and asked[-1],
             "left": reason,
         }
-        row |= {name: value for name, value in facts.items() if value}
+        row |= {name: value for name, value in facts.items() if value} | whole
         if decision is None:
             self._file.write(None, row)
             return
@@ -141,6 +155,7 @@ class Outliner:
             "retrieves": turn.retrieves,
             "parts": in_parts,
             "signed": turn.signed,
+            "loose": turn.loose,
         }
         role = "system" if turn.instructs else turn.role
         role = role if role in ("system", "user", "assistant", "tool") else "other"
@@ -240,6 +255,7 @@ class TurnRow(BaseModel, frozen=True):
     retrieves: bool = False
     parts: bool = False
     signed: bool = False
+    loose: bool = False
 
     def read(self) -> Turn:
         before: tuple[Part, ...] = (*[Mark.BREAK] * self.parts, *map(_read, self.text))
@@ -249,6 +265,7 @@ class TurnRow(BaseModel, frozen=True):
         turn = Turn(
             self.role, before + after, call=call, signed=self.signed, retrieves=self.retrieves
         )
+        turn = turn._replace(loose=self.loose)
         if not self.documents:
             return turn
         coding = Coding.JSON if self.as_json else Coding.PLAIN
@@ -267,6 +284,7 @@ class Outline(BaseModel):
     """A row of the trace, as it is read."""
 
     id: str
+    session: Any = None
     start: _Hash
     turns: Annotated[list[TurnRow], Field(min_length=1)]
     served: dict[str, Any] = {}
@@ -281,7 +299,8 @@ class Outline(BaseModel):
     def read(self, turns: tuple[Turn, ...]) -> Transcript:
         """Take its turns as they were read, since a conversation has each in many rows."""
         start = self.start[0]
-        return Transcript(number(start), _read(self.start), turns, digest(self.caller, start))
+        prompt = Transcript(number(start), _read(self.start), turns, digest(self.caller, start))
+        return prompt._replace(chat=digest(self.session) if self.session else b"")
 
     @property
     def size(self) -> int:

@@ -1,7 +1,7 @@
 """From a client's request to the one that goes upstream, and all that follows from sending it."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from weaver.errors import SettingsError
@@ -33,12 +33,13 @@ from weaver.rewrite.simulation import TokenFit, simulated
 from weaver.rewrite.steps import Rewritten, Steps
 from weaver.rewrite.tenants import Caller, Tenants, scope_of
 from weaver.rewrite.text import joined
+from weaver.rewrite.verifying import Verifier
 from weaver.rewrite.windows import Windows
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings
 from weaver.support.offloop import LIGHT
 from weaver.telemetry.baseline import Whole
-from weaver.telemetry.spans import figures
+from weaver.telemetry.reports import SEEN
 
 
 class Incoming(NamedTuple):
@@ -101,6 +102,7 @@ class Rewriter:
         self.terms = HostedTerms(runtime)
         self.tenants = Tenants(settings, self._takes_salt, runtime.cache_salt)
         self.setbacks = Setbacks()
+        self.verifier = Verifier(runtime.store, settings, runtime.faults)
         self.abandoned = deque[Callable[[], None]]()
         """Settles replies that were dropped. The garbage collector may close one while its thread
         holds the planner's lock, so closing only adds it here."""
@@ -118,7 +120,7 @@ class Rewriter:
         self._outlook = Outlook()
         self._binding = Recent[bool]()  # contexts in which a signature has turned out to be bound
         self._outliner = Outliner(runtime.trace, runtime.given, settings) if runtime.trace else None
-        runtime.state.listeners.append(self.setbacks)
+        runtime.state.listeners += self.setbacks, self.verifier
 
     def check_engine(self) -> None:
         """Refuse at the start what could serve no request. An engine that is down may come."""
@@ -172,7 +174,8 @@ class Rewriter:
         wire, came, body = request.wire, request.came, field.without(request.body)
         assert came is not None
         self.terms.see(body.get("model"))
-        phase = self._phase(request)
+        stopped = self.verifier.stopped()
+        phase = self._phase(request, stopped)
         is_off = self._runtime.items.is_off(phase)
         is_labelled = any(run.labelled for _, run in came.runs())
         may_point = not wire.drops_history(body)
@@ -185,6 +188,9 @@ class Rewriter:
             bridges=bool(self._runtime.settings.bridge) and not self._binds(request, came),
             has_tools=bool(body.get("tools") or body.get("functions")),
         )
+        allowed = _without(stopped, allowed)
+        if "excerpts" in stopped:
+            came = came.with_runs({index: run.choose(cuts={}) for index, run in came.runs()})
         if allowed.bridges or allowed.reader is not None:
             allowed = allowed._replace(room=self._windows.room(wire, body, came))
         opening = wire.opening_tokens
@@ -199,6 +205,8 @@ class Rewriter:
     def record(self, request: Incoming, sent: Outgoing) -> None:
         """Note that the steps' result is being sent."""
         decision = sent.decision
+        if decision:
+            decision.memo[SEEN] = True
         if decision and self._runtime.baseline:
             self._follow(request, sent, decision)
         elif decision and sent.keeps:
@@ -231,7 +239,8 @@ class Rewriter:
             is_salted = bool(request.caller.tenant or request.body.get("cache_salt"))
             caller = request.caller.request, request.scope, is_salted
             decision = sent and sent.decision
-            self._outliner.write(came, *caller, reason, self._runtime.settings, decision)
+            whole = self._outliner.whole(request.wire, request.body)
+            self._outliner.write(came, *caller, reason, self._runtime.settings, decision, whole)
 
     def observe(self, sent: Outgoing, usage: Counts, first_token: float | None) -> None:
         plan = sent.rewritten.planned.plan
@@ -295,21 +304,24 @@ class Rewriter:
         self._memory.keep(_first_signature(request), ())
 
     def verdict(self, sent: Outgoing) -> str:
-        """Return the reply's header, once the request is recorded."""
+        """Return the reply's header. It has no figure of tokens: a predicted hit, or a length that
+        has been counted, would tell what other readers have sent.
+        """
         decision = sent.decision
         if decision is None:
             return "error"
         if decision.phase.aside or self._settings.shadow:
             return decision.phase.aside or "shadow"
-        told = figures(decision) | ({"kept": sent.labels_stay} if sent.labels_stay else {})
+        told: dict[str, object] = {"chunks": len(decision.retrieved.keys)}
+        if sent.labels_stay:
+            told["kept"] = sent.labels_stay
         if sent.rewritten.thread:
             told["chat"] = sent.rewritten.thread.verdict
-        if self.tenants.share_the_cache:
-            told.pop("saved_tokens", None)
         return "; ".join(["woven", *(f"{name}={value}" for name, value in told.items())])
 
     def stats(self) -> Stats:
         self._settle_abandoned()
+        self.verifier.stopped()  # which takes in other workers' results
         return self._runtime.state.stats()
 
     def close(self) -> None:
@@ -330,13 +342,13 @@ class Rewriter:
             self._runtime.lookup.wake()
         return self._runtime.engine_kind in SALTED
 
-    def _phase(self, request: Incoming) -> Phase:
+    def _phase(self, request: Incoming, stopped: Collection[str]) -> Phase:
         if request.caller.off:
             return Phase("off")
         schedule = self._runtime.items.schedule
         phase = schedule.phase() if schedule else WEAVING
-        is_paused = not phase.aside and self.setbacks.is_paused("rewriting", request.subject)
-        return Phase("paused") if is_paused else phase
+        is_paused = "order" in stopped or self.setbacks.is_paused("rewriting", request.subject)
+        return Phase("paused") if is_paused and not phase.aside else phase
 
     def _why_labels_stay(self, request: Incoming) -> str:
         if not self._settings.relabels:
@@ -414,6 +426,19 @@ class Rewriter:
         rest = repr(request.body.get("cache_salt")), request.wire.opening_tokens, self._fit
         whole = Whole(simulated(came, *rest).request, simulated(held, *rest).request)
         self._runtime.state.change(baseline.answered, sent.decision.replica, whole)
+
+
+def _without(stopped: Collection[str], allowed: Allowed) -> Allowed:
+    """Leave out the steps under which answers have suffered."""
+    if not stopped:
+        return allowed
+    return allowed._replace(
+        bridges=allowed.bridges and "bridges" not in stopped,
+        reader=None if "append_only" in stopped else allowed.reader,
+        references=allowed.references and "references" not in stopped,
+        chunks_first=allowed.chunks_first and "chunks_first" not in stopped,
+        labels_stay=allowed.labels_stay or ("harm" if "labels" in stopped else ""),
+    )
 
 
 def _what_it_does(settings: ProxySettings) -> str:
