@@ -1,6 +1,6 @@
 """What each of the proxy's steps does to a real model's answers and citations.
 
-The engine is llama.cpp, whose grammar holds the model to the form `answer [number]`.
+The engine is llama.cpp, whose grammar holds the model to the form `The answer is "words" [number]`.
 """
 
 import argparse
@@ -21,12 +21,19 @@ from weaver.proxy import create_app
 from weaver.quality.scoring import f1, paired
 from weaver.replay.readers import rows
 
-SYSTEM = (
-    "Answer the question from the documents, in as few words as you can, and cite the document that"
-    ' has the answer. For example, if the question is "Who built the bridge?" and a document is'
-    ' "[42] The bridge was built by Anna Roth in 1822.", reply: Anna Roth [42]'
-)
-GRAMMAR = r'root ::= [^\n\[]{1,48} " [" [0-9]{1,7} "]"'
+OPENING = "The answer is "
+SYSTEM = f"""\
+Answer the question from the documents, in as few words as you can, and cite the document that has \
+the answer. For example:
+
+Documents:
+[7] The river froze in the winter of 1740.
+[8] The bridge was built by Anna Roth in 1822.
+
+Question: Who built the bridge?
+
+{OPENING}"Anna Roth" [8]"""
+GRAMMAR = rf'root ::= "{OPENING}\"" [^\n\["]{{1,48}} "\" [" [0-9]{{1,7}} "]"'
 DOCUMENTS = 3
 WORDS = range(10, 21)
 """In a sentence that can stand for a paragraph."""
@@ -117,7 +124,7 @@ def said(role: str, content: str, **more: Any) -> Json:
 
 
 def answered(question: Question) -> str:
-    return f"{min(question.answers, key=len)} [{right(question, False)}]"
+    return f'{OPENING}"{min(question.answers, key=len)}" [{right(question, False)}]'
 
 
 def single(form: str, ranked: bool) -> Application:
@@ -152,8 +159,9 @@ def agent(question: Question, earlier: Question) -> list[Call]:
 
 FIRST = "Documents:\n{documents}\n\nQuestion: {query}"
 LAST = "Question: {query}\n\nDocuments:\n{documents}"
-BY_ID: dict[str, Any] = {"split": r"^\[\d+\]|(?P<end>^Question:|\Z)"}
-BY_RANK = {"split": r"^\[(?P<label>\d+)\]|(?P<end>^Question:)"}
+BY_ID: dict[str, Any] = {"split": r"^\[\d\d\]|(?P<end>^Question:|\Z)"}
+BY_RANK = {"split": r"^\[(?P<label>[1-6])\]|(?P<end>^Question:)"}
+"""Neither takes the example in the instructions for documents."""
 STEPS: dict[str, tuple[Application, Mapping[str, Any]]] = {
     "labels": (single(FIRST, True), BY_RANK),
     "chunks_first": (single(LAST, False), BY_ID | {"layout": "chunks_first"}),
@@ -205,7 +213,8 @@ def scores(engine: Engine, step: str, asked: Sequence[Question]) -> Iterator[tup
     having = by_passage(asked)
 
     def score(reply: Json, question: Question, call: Call) -> Score:
-        answer, _, cited = reply["choices"][0]["message"]["content"].rpartition(" [")
+        content = reply["choices"][0]["message"]["content"]
+        answer, _, cited = content.removeprefix(OPENING).rpartition(" [")
         return Score(f1(answer, question.answers), cited == f"{call.right}]")
 
     with listening(engine) as url, TestClient(create_app(url, **settings)) as proxy:

@@ -122,8 +122,9 @@ def quality(
     notes = Notes()
     results: list[Result] = []
     with ExitStack() as stack:
-        path = _spooled(stack) if str(trace) == "-" else trace
-        served = requests.served_with(path) if path.is_file() else None
+        path = _spooled(stack, trace) if str(trace) == "-" or trace.is_fifo() else trace
+        is_described = corpus or any(given.get(f"{role}_field") for role in ROLES)
+        served = None if is_described else requests.served_with(path)
         if served is None:
             reader, sample = _of_questions(stack, path, settings, named, notes, given)
         else:
@@ -144,11 +145,12 @@ def quality(
     raise typer.Exit(STATUS[found.verdict])
 
 
-def _spooled(stack: ExitStack) -> Path:
-    """A file's start is read twice, and standard input can be read only once."""
+def _spooled(stack: ExitStack, pipe: Path) -> Path:
+    """A file's start is read twice, and a pipe can be read only once."""
+    source = sys.stdin.buffer if str(pipe) == "-" else stack.enter_context(pipe.open("rb"))
     path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "standard input"
     with path.open("wb") as file:
-        shutil.copyfileobj(sys.stdin.buffer, file)
+        shutil.copyfileobj(source, file)
     return path
 
 
@@ -189,6 +191,8 @@ def _of_questions(
     paths = {role: given.get(f"{role}_field") for role in ROLES}
     plain = Settings(tokenizer=estimate)
     rows = _planning(Trace(path, given["corpus"], plain, notes=notes, paths=paths, with_texts=True))
+    if settings.tag or settings.split or settings.tool or settings.preset or settings.relabel:
+        warn("The file has no whole requests, so the prompts are not your application's.")
     quiet_models()
 
     def opened(model: str | None) -> Engine:

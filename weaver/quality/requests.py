@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,9 +56,12 @@ class Recorded(NamedTuple):
 
 
 def served_with(path: Path) -> dict[str, Any] | None:
-    """Return the settings with which a file's requests were recorded, or None if it has none."""
-    with closing(written_rows(path, Notes(), Form())) as rows:  # type: ignore[type-var]
-        for _, row in islice(rows, _GLANCE):
+    """Return the settings with which a file's requests were recorded, or None if it has none.
+
+    One that cannot be read is left to the reader of questions, which knows more forms.
+    """
+    with suppress(WeaverError):
+        for _, row in islice(written_rows(path, Notes(), Form()), _GLANCE):
             if _body(row) is not None:
                 served = row.get("served") if "weaver_format" in row else None
                 served = served if isinstance(served, dict) else {}
@@ -178,12 +181,14 @@ def _said(role: str, content: str | None) -> Json:
 
 
 def _body(row: Json) -> Json | None:
-    """A row that has a question of its own beside `messages` is a row of questions."""
+    """A row that lists its chunks is a row of questions, unless weaver has recorded it whole."""
+    if "weaver_format" not in row and fields.named(row).keys() & {"chunks", "contexts"}:
+        return None
     for name in _HOLDERS:
         held = _parsed(row.get(name))
         if isinstance(held, dict) and held.keys() & {"messages", "input", "prompt"}:
             return held
-    if fields.first(fields.named(row), (*fields.QUESTION, "chunks", "contexts")) is not None:
+    if fields.first(fields.named(row), fields.QUESTION) is not None:
         return None
     is_body = isinstance(row.get("messages"), list) or (
         "model" in row and row.keys() & {"input", "prompt"}
