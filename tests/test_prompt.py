@@ -205,7 +205,7 @@ def test_twins_keep_the_prefix_when_their_ranks_swap():
 
 
 def test_a_chunk_does_not_take_the_label_of_another_in_the_history():
-    history = [{"role": "user", "content": f"Sources:\n\n[{label_of(A)}] {B}\n\nQuestion: One?"}]
+    history = [{"role": "user", "content": f"Sources:\n\n[{label_of(A)}] Pay.\n\nQuestion: One?"}]
     builder = PromptBuilder(Weaver(), layout="append_only")
     prompt = builder.build([A], "Two?", history=[*history, TURN[1]])
     assert prompt.cited(f"[{label_of(A)}]") == []
@@ -217,6 +217,28 @@ def test_a_chunk_has_the_label_of_its_excerpt_in_the_history(excerpt):
     builder = PromptBuilder(Weaver(), layout="append_only")
     prompt = builder.build([A], "Two?", history=[*history, TURN[1]])
     assert (prompt.plan.chunks, prompt.labels) == ([A], [label_of(A)])
+
+
+def test_append_only_drops_the_old_chunks_for_a_newer_version():
+    builder = PromptBuilder(Weaver(), layout="append_only", ranking=True)
+    faq = "Pay day is the 28th.\n\nQuestion: Is it ever earlier?\n\n[123456] In December."
+    first = send(builder, [faq, "Leave is 25 days.", A], "One?\n\nQuestion: Why?")
+    second = send(builder, [A, faq], "Two?", history=first.history("Yes."))
+    assert second.plan.chunks == []
+    third = send(builder, ["Leave is 30 days.", A], "Three?", history=second.history("No."))
+    assert third.messages[1]["content"] == "One?\n\nQuestion: Why?"
+    assert ("25 days" in flat(third), flat(third).count(A)) == (False, 1)
+    assert "25 days" not in str(third.history("So."))
+
+
+def test_append_only_drops_them_before_the_window_is_passed():
+    builder = PromptBuilder(Weaver(window_tokens=600), layout="append_only")
+    history, lengths = [], []
+    for turn in range(8):
+        prompt = send(builder, [passage(turn), passage(-turn - 1)], "Why?", history=history)
+        history = prompt.history("So.")
+        lengths.append(estimate(flat(prompt)))
+    assert 400 < max(lengths) <= 600
 
 
 def test_a_range_of_labels_follows_the_history():

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 from weaver.api import Weaver, runtime_of
@@ -14,12 +14,14 @@ from weaver.errors import LoggableError, SettingsError, check_count
 from weaver.excerpts.marks import MARK
 from weaver.formats import providers
 from weaver.formats.content import Message, blocks, tagged, text_of, unmarked
+from weaver.formats.transcript import Document
 from weaver.inputs import tokens
 from weaver.inputs.containers import as_list
 from weaver.inputs.items import Frame
 from weaver.planner.decision import FullPrompt
 from weaver.planner.excerpts import Trim, of_questions
 from weaver.planner.plan import Plan, decision_of
+from weaver.rewrite.earlier import Earlier, Versions
 from weaver.rewrite.labels import Labels, new_label, numbers_in
 from weaver.telemetry.reports import SEEN
 
@@ -40,8 +42,9 @@ _SPEAKERS = "user", "assistant", "model"
 _MESSAGE_TOKENS = 5
 """What a chat template puts around a message: 5 tokens in ChatML and in Llama 3."""
 
-_SOURCE = re.compile(r"^\[(\d{6})\] (?=(.{0,80}))", re.MULTILINE)
-"""A chunk's label in an earlier turn, and how the text under it starts."""
+_SOURCE = re.compile(r"^\[(\d{6})\] ", re.MULTILINE)
+_AFTER_SOURCE = re.compile(rf"\n\n(?=\[\d{{6}}\] |{_RANKING}|{_ASKING})")
+_ENDS_TRIED = 16
 _RANKING_LINE = re.compile(rf"^{_RANKING}.*", re.MULTILINE)
 _LETTERS = re.compile(r"\b[b-df-hj-np-tv-xz]{5}\b")
 """A label as earlier releases wrote it. A stored history may still have chunks under those."""
@@ -60,6 +63,41 @@ def render(text: str, label: str | None = None) -> str:
     return f"[{label or new_label(text, '', ())}] {text}\n\n"
 
 
+def _sources_in(message: str) -> tuple[list[Document], int]:
+    """Return the chunks that `append_only` has kept in a user's message, and where they end."""
+    documents = []
+    at = len(_OPENING) if message.startswith(_OPENING) else len(message)
+    while source := _SOURCE.match(message, at):
+        ends = islice(_AFTER_SOURCE.finditer(message, source.end()), _ENDS_TRIED)
+        texts = [message[source.end() : end.start()] for end in ends]
+        if not texts:
+            break
+        # A chunk may itself hold what looks like its end. Its label tells, as it is a hash.
+        text = next((each for each in texts if new_label(each, "", ()) == source[1]), texts[0])
+        documents.append(Document(text, text, (), (), own_label=source[1]))
+        at = source.end() + len(text) + len("\n\n")
+    return documents, at
+
+
+def _without_sources(message: Message) -> Message:
+    text = text_of(message)
+    documents, end = _sources_in(text)
+    if message.get("role") != "user" or not documents:
+        return message
+    return message | {"content": text[end:].partition(_ASKING)[2] or text[end:]}
+
+
+def _is_from(sent: str, text: str) -> bool:
+    """Tell whether what was sent is that text, or an excerpt of it."""
+    if MARK not in sent:
+        return sent == text
+    return all(piece.strip() in text for piece in sent.split(MARK))
+
+
+def _is_cut_from(excerpt: str, texts: Sequence[str]) -> bool:
+    return any(_is_from(excerpt, text) for text in texts)
+
+
 class _Labeller:
     """Gives labels that mean nothing else in a request.
 
@@ -68,12 +106,13 @@ class _Labeller:
 
     def __init__(self, sent: Sequence[str], others: Iterable[str]) -> None:
         self._sent = "\n".join(sent)
-        self._starts = {
-            label: start.removeprefix(MARK).partition(MARK[0])[0].strip()
-            for label, start in _SOURCE.findall(self._sent)
-        }
-        words = _RANKING_LINE.sub("", _SOURCE.sub("", self._sent))
+        self._earlier = Earlier(_sources_in(message)[0] for message in sent)
+        self._texts = {each.own_label: each.text for each in self._earlier.documents}
+        words = _RANKING_LINE.sub("", _SOURCE.sub(self._unless_kept, self._sent))
         self._taken = numbers_in([words, *others])
+
+    def _unless_kept(self, source: re.Match[str]) -> str:
+        return "" if source[1] in self._texts else source[0]
 
     def labels(self, texts: Sequence[str], given: Iterable[str] = ()) -> list[str]:
         """Of twins, the first gets the label that it would have alone."""
@@ -81,7 +120,7 @@ class _Labeller:
         labels = []
         for text in texts:
             label = new_label(text, "", taken)
-            while self._starts.get(label, "") not in text:  # an earlier turn's chunk has it
+            while not _is_from(self._texts.get(label, text), text):  # another chunk has it
                 taken.add(label)
                 label = new_label(text, "", taken)
             taken.add(label)
@@ -93,8 +132,9 @@ class _Labeller:
 
         Each must be whole, so that a trimmed or edited history never loses a document.
         """
-        places = [self._sent.find(render(*each)) for each in zip(texts, labels, strict=True)]
-        return sorted((i for i, place in enumerate(places) if place >= 0), key=places.__getitem__)
+        ranks = {each: rank for rank, each in enumerate(zip(texts, labels, strict=True))}
+        kept = ((each.text, each.own_label) for each in self._earlier.documents)
+        return [ranks[each] for each in dict.fromkeys(kept) if each in ranks]
 
     def former(self, texts: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
         """Return the present label of each chunk that the history has under letters."""
@@ -171,6 +211,7 @@ class PromptBuilder:
         self._runtime = runtime_of(weaver)
         self._instructions = instructions
         self._layout = layout
+        self._versions = Versions()
         self._ranking = ranking
         if answer_tokens is None:
             answer_tokens = self._runtime.settings.answer_tokens
@@ -198,6 +239,8 @@ class PromptBuilder:
         retrieved = as_list(items)
         texts = [self._text(item) for item in retrieved]
         past = [dict(message) for message in history]
+        if self._layout == "append_only" and self._starts_afresh(past, texts, question):
+            past = list(map(_without_sources, past))
         tools = list(tools)
         sent = [text_of(message) for message in past if message.get("role") == "user"]
         # An answer in the history has the sources' labels by right.
@@ -274,6 +317,27 @@ class PromptBuilder:
             _turns=[*past, {"role": "user", "content": kept}],
             _request=request,
         )
+
+    def _starts_afresh(self, past: list[Message], texts: list[str], question: str) -> bool:
+        """Tell whether the history must lose its chunks: for a new version, or for its length."""
+        asked = (text_of(message) for message in past if message.get("role") == "user")
+        kept = [_sources_in(message)[0] for message in asked]
+        if not any(kept):
+            return False
+        documents = [Document(text, text, (), ()) for text in texts]
+        earlier = Earlier(
+            [old for old in olds if MARK not in old.text or not _is_cut_from(old.text, texts)]
+            for olds in kept
+        )
+        self._versions.see(b"", documents)
+        if self._versions.outdate(b"", earlier, documents):
+            return True
+        settings = self._runtime.settings
+        if "window_tokens" not in settings.model_fields_set:
+            return False
+        new = [each.text for each in documents if not earlier.has(each)]
+        contents = [text_of({"content": self._instructions}), *map(text_of, past), *new, question]
+        return self._count(contents) + self._answer_tokens > settings.window_tokens
 
     def _trim(self, ranks: Sequence[int]) -> Trim:
         return Trim(ranks=ranks)

@@ -101,7 +101,7 @@ def langchain_tool(setup: Setup) -> Iterator[Ask]:
     yield _langchain_agent(setup, tools=[tool], system_prompt=INSTRUCTIONS)
 
 
-def _llamaindex_retriever(setup: Setup) -> Any:
+def llamaindex_retriever(setup: Setup) -> Any:
     """Its nodes show the model their `file_path`, as those of `SimpleDirectoryReader` do."""
     from llama_index.core.retrievers import BaseRetriever
     from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
@@ -119,7 +119,7 @@ def _llamaindex_retriever(setup: Setup) -> Any:
     return Retriever()
 
 
-def _llamaindex_model(setup: Setup) -> Any:
+def llamaindex_model(setup: Setup) -> Any:
     from llama_index.llms.openai_like import OpenAILike  # type: ignore[import-untyped]
 
     return OpenAILike(
@@ -135,8 +135,8 @@ def _llamaindex_model(setup: Setup) -> Any:
 def llamaindex_query(setup: Setup) -> Iterator[Ask]:
     from llama_index.core.query_engine import RetrieverQueryEngine
 
-    retriever = _llamaindex_retriever(setup)
-    engine = RetrieverQueryEngine.from_args(retriever, llm=_llamaindex_model(setup))
+    retriever = llamaindex_retriever(setup)
+    engine = RetrieverQueryEngine.from_args(retriever, llm=llamaindex_model(setup))
     yield lambda question: Answer(str(engine.query(question)))
 
 
@@ -149,7 +149,7 @@ def llamaindex_query_top2(setup: Setup) -> AbstractContextManager[Ask]:
 def llamaindex_citation(setup: Setup) -> Iterator[Ask]:
     from llama_index.core.query_engine import CitationQueryEngine
 
-    engine = CitationQueryEngine(_llamaindex_retriever(setup), llm=_llamaindex_model(setup))
+    engine = CitationQueryEngine(llamaindex_retriever(setup), llm=llamaindex_model(setup))
 
     def ask(question: str) -> Answer:
         response = engine.query(question)
@@ -165,8 +165,8 @@ def llamaindex_chat(setup: Setup) -> Iterator[Ask]:
     """The engine that `as_chat_engine` gives by default, in conversations of a few turns."""
     from llama_index.core.chat_engine import CondensePlusContextChatEngine
 
-    retriever = _llamaindex_retriever(setup)
-    engine = CondensePlusContextChatEngine.from_defaults(retriever, llm=_llamaindex_model(setup))
+    retriever = llamaindex_retriever(setup)
+    engine = CondensePlusContextChatEngine.from_defaults(retriever, llm=llamaindex_model(setup))
     turns = count()
 
     def ask(question: str) -> Answer:

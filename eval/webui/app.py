@@ -108,7 +108,9 @@ class OpenWebUI:
             raise ConnectionError(f"Open WebUI answered {path} with: {response.text[:500]}")
         return response.json()
 
-    def add_knowledge(self, files: Mapping[str, str], models: Sequence[str]) -> None:
+    def add_knowledge(
+        self, files: Mapping[str, str], models: Sequence[str], params: Json | None = None
+    ) -> None:
         """Make a knowledge base of these texts, by file name, and attach it to each model."""
         about = {"name": "Documents", "description": "All the documents."}
         base = self._call("POST", "/api/v1/knowledge/create", json=about)
@@ -125,12 +127,14 @@ class OpenWebUI:
             self._files[name] = item | {"content_type": file["meta"]["content_type"]}
         meta = {"knowledge": [{**base, "type": "collection"}]}
         for model in models:
-            form = {"id": model, "name": model, "meta": meta, "params": {}}
+            form = {"id": model, "name": model, "meta": meta, "params": params or {}}
             self._call("POST", "/api/v1/models/create", json=form)
 
-    def connect(self, url: str) -> None:
-        """Send the model's calls to `url` from now on."""
+    def connect(self, url: str, models: Sequence[str] = ()) -> None:
+        """Send the model's calls to `url` from now on. Name `models` if it lists none."""
         config = self._call("GET", "/openai/config") | {"OPENAI_API_BASE_URLS": [f"{url}/v1"]}
+        if models:
+            config["OPENAI_API_CONFIGS"] = {"0": {"model_ids": list(models)}}
         self._call("POST", "/openai/config/update", json=config)
         self._call("GET", "/api/models?refresh=true")
 

@@ -69,7 +69,9 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "notes" / "leave.md").write_text("Everyone gets 25 days of leave.")
     (tmp_path / "questions.txt").write_text("How much leave?")
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "Why?"}\n{"prompt": "How?"}')
-    (tmp_path / "questions.jsonl").write_text(*blocks(DOCS / "guides" / "quality.md", "jsonl"))
+    requests, questions = blocks(DOCS / "guides" / "quality.md", "jsonl")
+    (tmp_path / "requests.jsonl").write_text(requests)
+    (tmp_path / "questions.jsonl").write_text(questions)
     (tmp_path / "trace.jsonl").write_text(TRACE)
     (tmp_path / "corpus.jsonl").write_text(CORPUS)
 

@@ -128,10 +128,12 @@ def test_an_agents_calls_are_recorded_in_every_format_with_no_text(path, replay,
     assert (report["requests"], report["forecast"]["requests"]) == (20, 24)
 
 
-def test_text_is_that_of_documents_and_users_and_never_of_instructions_or_answers(path):
+def test_with_text_only_the_whole_request_has_instructions_and_answers(path):
     run(traffic("chat", 2), shadow=True, trace=path, trace_text=True)
-    written = path.read_text()
-    found = [each in written for each in ("Case 1.", "Markets in", "Help.", "It opened")]
+    *_, row = json_lines(path.read_text())
+    texts = "Case 1.", "Markets in", "Help.", "It opened"
+    assert all(each in row["body"] for each in texts)
+    found = [each in json.dumps(row | {"body": ""}) for each in texts]
     assert found == [True, True, False, False]
 
 
@@ -152,7 +154,7 @@ def test_the_lines_to_paste_run_and_carry_the_settings(cli, path, replay):
     path.write_text("\n".join(map(json.dumps, rows)))
     printed = cli("replay", path).out
     line = """weaver serve --upstream "$ENGINE_URL" --tool 'find *' --layout chunks_first"""
-    assert printed.splitlines()[-1] == line
+    assert line in printed.splitlines()[:10]
     typer.main.get_command(app).commands["serve"].make_context("serve", shlex.split(line)[2:])
     assert "holds 7,000 tokens, as the engine reported" in printed
 

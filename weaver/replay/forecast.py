@@ -10,7 +10,7 @@ from weaver.core import spares
 from weaver.prompt import Layout as BuilderLayout
 from weaver.replay import shapes
 from weaver.replay.recording import Recording
-from weaver.replay.rehearsal import Rehearsal, Tokens
+from weaver.replay.rehearsal import Rehearsal, Tokens, answers_to
 from weaver.replay.report import Forecast, Layout, Step, share_saved
 from weaver.replay.tally import Tally, as_retrieved, planner_for
 from weaver.replay.trace import TraceRequest
@@ -33,6 +33,8 @@ _EXACT: dict[str, Options] = {
     "layout": {"layout": "chunks_first"},
     "layout_references": {"layout": "chunks_first", "references": True},
 }
+_APPENDING: Options = {"layout": "append_only", "references": True}
+"""It sends documents again, so it is recommended only to those who have set it."""
 
 
 class Sample(list[TraceRequest]):
@@ -68,6 +70,9 @@ def recorded(recording: Recording, settings: Settings, advance: Advance) -> Fore
     own = {"layout": "chunks_first" if served.moves else "as_sent", "references": served.shortens}
     as_set = next(name for name in reversed(steps) if _EXACT[name].items() <= own.items())
     chosen = as_set if served.auto else _simplest(steps, first=as_set)
+    if answers_to(recording.sample):
+        steps["append_only"] = step(_APPENDING)
+        chosen = "append_only" if served.layout == "append_only" else chosen
     exact, has_text = steps[chosen].options, recording.has_text
     for name, (options, asked) in _lossy(settings, recording.sizes, has_text).items():
         steps[name] = step(exact | options)
@@ -108,7 +113,10 @@ def _shape(
     # Only a chat has prompts in which no new question precedes the chunks.
     costs = {"order": rehearsal.woven() if shape == "chat" else before}
     costs[moved] = rehearsal.woven(**_EXACT[moved])
-    return {name: _step(_EXACT[name], before, cost, len(calls)) for name, cost in costs.items()}
+    steps = {name: _step(_EXACT[name], before, cost, len(calls)) for name, cost in costs.items()}
+    if shape == "chat":
+        steps["append_only"] = _step(_APPENDING, before, rehearsal.woven(**_APPENDING), len(calls))
+    return steps
 
 
 def builder_layouts(

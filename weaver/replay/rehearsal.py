@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from weaver.errors import WeaverError
-from weaver.formats.transcript import Transcript
+from weaver.formats.transcript import Transcript, Turn
+from weaver.formats.usage import Counts
 from weaver.formats.wire import WireFormat
-from weaver.replay.tally import Tally, as_retrieved, planner_for
+from weaver.planner.decision import Decision
+from weaver.replay.tally import as_retrieved, charge, planner_for, serve
+from weaver.rewrite import appending
 from weaver.rewrite.memory import Memory
 from weaver.rewrite.outline import ENGINE
 from weaver.rewrite.recall import Allowed
 from weaver.rewrite.simulation import TokenFit, simulated
 from weaver.rewrite.steps import Steps
+from weaver.rewrite.text import characters
+from weaver.rewrite.windows import ASSUMED
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings, Settings
 
@@ -49,37 +54,79 @@ class Rehearsal:
         self._requests = requests
         self._advance = advance
         self._fit = fit or TokenFit()
+        is_told = "window_tokens" in settings.model_fields_set
+        self._room = settings.window_tokens if is_told else ASSUMED
         self._settings = ProxySettings().but(**{name: getattr(settings, name) for name in _CARRIED})
 
     def as_sent(self) -> Tokens:
-        return self._serve(lambda request: request.came)
+        engine = _Engine(self._settings, self._fit)
+        for request in self._requests:
+            engine.serve(request.came, request)
+            self._advance(1)
+        return engine.tokens
 
     def woven(self, **options: Any) -> Tokens:
+        """For `append_only`, each request is taken to name its reader."""
         own = self._settings.but(**options)
         runtime = Runtime(own)
         runtime.state.listeners.clear()  # whose totals and hints are for real traffic
         steps = Steps(runtime.items, Memory(runtime.store), self._fit)
-        allowed = Allowed(references=own.references, chunks_first=own.layout == "chunks_first")
-
-        def rewritten(request: Sent) -> Transcript:
-            if request.passes or not any(request.came.runs()):
-                return request.came
-            its = allowed._replace(labels_stay=request.labels_stay)
-            result = steps.rewrite(request.came, its, request.caller, _OPENING)
-            steps.record(result)
-            return result.prompt
-
-        with contextlib.closing(runtime):
-            tokens = self._serve(rewritten)
+        allowed = Allowed(references=own.references, chunks_first=own.layout != "as_sent")
+        answers = answers_to(self._requests) if own.layout == "append_only" else {}
+        engine = _Engine(self._settings, self._fit)
+        with contextlib.closing(runtime), contextlib.closing(steps):
+            for index, request in enumerate(self._requests):
+                self._advance(1)
+                if request.passes or not any(request.came.runs()):
+                    engine.serve(request.came, request)
+                    continue
+                reader = request.came.chat or None if answers else None
+                its = allowed._replace(labels_stay=request.labels_stay, reader=reader)
+                its = its._replace(room=self._room, has_tools=bool(characters(request.came.tools)))
+                result = steps.rewrite(request.came, its, request.caller, _OPENING)
+                steps.record(result)
+                steps.observe(result, engine.serve(result.prompt, request))
+                if answer := answers.get(index):
+                    steps.answered(result, answer, answer, request.caller, _OPENING)
+                    engine.answer(result.prompt, request, answer)
         if runtime.faults.total > len(self._requests) / 2:
             raise WeaverError("no forecast can be made, since weaver failed on most requests")
-        return tokens
+        return engine.tokens
 
-    def _serve(self, prompt_of: Callable[[Sent], Transcript]) -> Tokens:
-        engine = Tally(planner_for(as_retrieved(self._settings)))
-        for each in self._requests:
-            salt = each.caller if each.salted else None
-            request = simulated(prompt_of(each), salt, _OPENING, self._fit).request
-            engine.serve(request, range(len(request.keys)))
-            self._advance(1)
-        return Tokens(engine.computed.sum(), engine.prompt)
+
+def answers_to(requests: Sequence[Sent]) -> dict[int, str]:
+    """Return the answer to each request that its chat's next one shows, by the request's index."""
+    answers = {}
+    latest: dict[bytes, int] = {}
+    for index, request in enumerate(requests):
+        came = request.came
+        chat = appending.chat_of(came) if came.chat else None
+        if chat is None:
+            continue
+        last = next(appending.answers(chat.prompt, chat.asked), None)
+        if last and came.chat in latest:
+            _, answers[latest[came.chat]] = last
+        latest[came.chat] = index
+    return answers
+
+
+class _Engine:
+    def __init__(self, settings: Settings, fit: TokenFit) -> None:
+        self.tokens = Tokens(0, 0)
+        self._planner = planner_for(as_retrieved(settings))
+        self._fit = fit
+
+    def serve(self, prompt: Transcript, sent: Sent) -> Counts:
+        decision = self._cache(prompt, sent)
+        computed = charge(self._planner, decision).computed
+        length = decision.request.prompt_tokens
+        self.tokens = Tokens(self.tokens.computed + computed, self.tokens.prompt + length)
+        return Counts(length, decision.predicted)
+
+    def answer(self, prompt: Transcript, sent: Sent, text: str) -> None:
+        self._cache(prompt._replace(turns=(*prompt.turns, Turn("assistant", (text,)))), sent)
+
+    def _cache(self, prompt: Transcript, sent: Sent) -> Decision:
+        salt = sent.caller if sent.salted else None
+        request = simulated(prompt, salt, _OPENING, self._fit).request
+        return serve(self._planner, request, range(len(request.keys)))

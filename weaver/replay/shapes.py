@@ -60,7 +60,9 @@ def requests(
         texts = list(map(_text, map(str, request.keys), request.lengths))
         exchange = _WRITERS[shape](past, _text(f"asked {number}", request.tail), texts)
         for turns in exchange.prompts:
-            yield Sent(Transcript(0, "", (head, *turns), digest(scope)), str(scope), salted=True)
+            chat = b"" if session[1] is None else digest(session)
+            came = Transcript(0, "", (head, *turns), digest(scope), chat=chat)
+            yield Sent(came, str(scope), salted=True)
         if session[1] is not None:
             answer = Turn("assistant", (_text(f"said {number}", turn_tokens - request.tail),))
             length += turn_tokens + sum(request.lengths) * any(turn.run for turn in exchange.kept)

@@ -39,6 +39,7 @@ LABELS_STAY = {
     "short": "their replies may have only a few tokens, too few for one of weaver's labels",
     "tools": "a tool could refuse one of weaver's labels, or the server runs it",
     "miscited": "their model has lately miscopied weaver's labels",
+    "harm": "the checks of `verify` have shown that answers suffer under weaver's labels",
     "cached": "a semantic cache may answer them with the reply to other documents",
     "setting": "to reorder them takes --relabel, under which a small model cites less well",
 }

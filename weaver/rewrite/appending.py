@@ -4,7 +4,7 @@ that each prompt extends the last one and its answer.
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from weaver.formats.transcript import Hashed, Layout, Opaque, Part, Run, Transcript, Turn, words_of
@@ -80,7 +80,7 @@ def chat_of(came: Transcript) -> Chat | None:
         return None
     if index == asked:
         return Chat(came, asked)
-    if holder.run.spans_parts or target.run or not target.paths:
+    if holder.run.spans_parts or target.run or not words_of(target.before):
         return None
     if _only_carries(holder, index, asked):
         merged = _opened_by(target, holder.before, holder.run, holder.after)
@@ -132,7 +132,7 @@ def answers(prompt: Transcript, asked: int) -> Iterator[tuple[int, str]]:
 
 def said(answer: str) -> str:
     """Return what every client keeps of an answer. Some drop the reasoning that it starts with."""
-    return answer.rpartition("</think>")[2].strip()
+    return answer if isinstance(answer, Hashed) else answer.rpartition("</think>")[2].strip()
 
 
 def fits(kept: Conversation, chat: Chat) -> bool:
@@ -160,12 +160,17 @@ def _is_in_template(question: str, then: str, now: str) -> bool:
     start = _shared_start(then, now)
     end = _shared_start(then[::-1], now[::-1])
     at = then.find(question, max(len(then) - end - len(question), 0), start + len(question))
-    if at >= 0:
-        is_at_start = _BEFORE_QUESTION.search(then[max(at - _LEAD, 0) : at])
-        return bool(is_at_start and _AFTER_QUESTION.match(then, at + len(question)))
-    pieces = then.split(question)  # some templates ask it twice
-    length = (len(now) - sum(map(len, pieces))) // max(len(pieces) - 1, 1)
-    return len(pieces) > 2 and now[len(pieces[0]) :][:length].join(pieces) == now
+    pieces = [then[:at], then[at + len(question) :]]
+    if at < 0:  # some templates ask it twice
+        pieces = then.split(question)
+        length = (len(now) - sum(map(len, pieces))) // max(len(pieces) - 1, 1)
+        if len(pieces) < 3 or now[len(pieces[0]) :][:length].join(pieces) != now:
+            return False
+    # Two questions may begin or end alike, so what is left over must not be a part of one.
+    return all(
+        _BEFORE_QUESTION.search(before[-_LEAD:]) and _AFTER_QUESTION.match(after)
+        for before, after in pairwise(pieces)
+    )
 
 
 def _shared_start(one: str, other: str) -> int:

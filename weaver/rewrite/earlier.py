@@ -14,11 +14,13 @@ from weaver.rewrite.text import tokens
 GROWTH = 3
 """A prompt is at most so many times as long as it would be without earlier turns' documents."""
 
-_WORD = re.compile(r"[^\W\u0e00-\u9fff]++|\w")
+_WORD = re.compile(r"[^\s\u0e00-\u9fff]++|\S")
 """In a script that has no spaces, each character counts as a word."""
 _ALIKE = 0.5
 _HELD = 0.8
 """Two versions of a text share half of the longer one's pairs of words, or most of the other's."""
+_NEARER = 0.8
+"""They differ by at most this part of what either differs from the others in its retrieval."""
 _SHORT = 20
 """A text of fewer pairs, such as a heading, is no version of a longer one that holds it."""
 _RETRIEVALS = 16
@@ -34,8 +36,8 @@ class Earlier:
 
     def __init__(self, retrievals: Iterable[Documents]) -> None:
         self.retrievals = list(retrievals)
-        every = (document for documents in self.retrievals for document in documents)
-        self._same = {(each.text, each.heading): each for each in reversed(list(every))}
+        self.documents = [each for documents in self.retrievals for each in documents]
+        self._same = {(each.text, each.heading): each for each in reversed(self.documents)}
         self._texts = {text for text, _ in self._same}
 
     def has(self, document: Document) -> bool:
@@ -121,7 +123,7 @@ class Versions:
             return False
         beside = [(old, each) for each in olds] + [(new, each) for each in news]
         others = [pair for pair in beside if pair[0].text != pair[1].text]
-        return all(self._likeness(*pair) < likeness for pair in others)
+        return all(1 - likeness < _NEARER * (1 - self._likeness(*pair)) for pair in others)
 
     def _likeness(self, one: Document, other: Document) -> float:
         first, second = self._pairs_of(one.text), self._pairs_of(other.text)

@@ -110,7 +110,7 @@ def _for_stretches(
             stretches[-1].append(rank)
         else:
             stretches.append([rank])
-    given = {}
+    given: dict[int, str] = {}
     for first, *rest in stretches:
         text = joined(texts[rank] for rank in (first, *rest))
         if _key(texts[first], run.coding) in whole and characters(text) >= _DOCUMENT:

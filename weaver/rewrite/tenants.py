@@ -55,13 +55,7 @@ class Tenants:
         self._takes_salt = takes_salt
         self._salt_of = salt_of
         self._told = set[str]()
-        self._unsalted = set[Hashable]()
         self._guard = ForkSafeLock()
-
-    @property
-    def share_the_cache(self) -> bool:
-        """Whether several callers do, so that one's saving tells of another's prompts."""
-        return len(self._unsalted) > 1
 
     def salt(self, wire: WireFormat, raw: bytes, parsed: Parsed, caller: Caller) -> Json:
         """Return the field to add to a request, whatever else happens to it. In strict mode, raise
@@ -82,8 +76,6 @@ class Tenants:
             return {"cache_salt": self._salt_of(scope_of(caller, None))}
         elif caller.tenant:
             self._warn("its body is compressed, or not a JSON object")
-        if not self.share_the_cache:
-            self._unsalted.add(scope_of(caller, None))
         return {}
 
     def check_route(self, path: str, raw: bytes) -> None:
