@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import uuid
+from operator import attrgetter
 from types import SimpleNamespace
 
 import anthropic
@@ -88,6 +89,7 @@ def running(tmp_path_factory):
     (folder / "weaver.toml").write_text(*blocks(PAGE, "toml"))
     variable, *_ = shlex.split(*blocks(PAGE, "sh"))
     variables = dict([variable.split("=")]) | {"WEAVER_TAG": "doc@id", "WEAVER_TOOL": "search"}
+    variables["WEAVER_LAYOUT"] = "append_only"  # as `chunks_first`, unless a reader is named
     with (
         standin.serving(standin.vllm()) as server,
         started(folder, server, configuration(server.url), variables) as url,
@@ -132,6 +134,33 @@ routes = pytest.mark.parametrize(
         *(("responses", model) for model in ("gpt", "claude")),
     ],
 )
+
+
+@streams
+@pytest.mark.parametrize(
+    ("api", "model"), [("chat", "assistant"), ("messages", "claude"), ("responses", "gpt")]
+)
+def test_a_named_readers_chat_keeps_its_documents(proxy, api, model, stream, monkeypatch):
+    """It comes first, since the other tests' model reports misses, after which nothing is kept."""
+    monkeypatch.setattr(scripted, "CACHED", 290)
+    client = proxy.client(api)
+    resource = {"chat": "chat.completions", "messages": "messages", "responses": "responses"}[api]
+
+    def turn(reader, history, names):
+        turns = [*history, *scripted.messages(names)]
+        options = {
+            "chat": {"messages": turns, "user": reader},
+            "messages": {"messages": turns, "metadata": {"user_id": reader}, "max_tokens": 99},
+            "responses": {"input": turns, "safety_identifier": reader, "store": False},
+        }[api]
+        reply = attrgetter(resource)(client).create(model=model, stream=stream, **options)
+        return "".join(map(scripted.text_of, reply if stream else [reply]))
+
+    answer = turn("ann", [], "ABC")
+    history = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": answer}]
+    assert turn("ann", history, "CDA") == THIRD
+    turn("bob", history, "CDA")
+    assert [sorted(each) for each in proxy.sent()] == [[*"ABC"], [*"ABCD"], [*"ACD"]]
 
 
 def test_it_runs_the_code_of_this_checkout(running):

@@ -52,7 +52,7 @@ def test_a_citation_leads_to_this_turns_number_or_to_a_title(worker, model, layo
     assert model.extends()
 
 
-@pytest.mark.parametrize("title", ["2", "part 2", "0002.md", "７"])
+@pytest.mark.parametrize("title", ["2", "part 2", "0002.md", "\uff17"])
 def test_a_title_that_could_be_read_as_a_number_becomes_nothing(worker, model, title):
     chat = Chat(worker, write=lambda texts: numbered(texts).replace("B.md", title))
     chat.ask("ABC")

@@ -17,6 +17,7 @@ ELSEWHERE = "(The documents come with the user's messages, in <documents> tags.)
 """It takes their place in the instructions."""
 _LEAD = 200
 """Characters. A message with no more beside its documents is only there to carry them."""
+_LONGEST_TEMPLATE = 200_000
 _BEFORE_QUESTION = re.compile(r"""(?:\A|[\n:\uff1a>"\]])\s*+\Z""")
 _AFTER_QUESTION = re.compile(r"""[ \t]*+(?:\Z|[\r\n<"])""")
 
@@ -155,7 +156,7 @@ def _shape(turn: Turn) -> tuple[int, list[Opaque]]:
 
 def _is_in_template(question: str, then: str, now: str) -> bool:
     """Tell whether all else that was sent with a question is also around the present one."""
-    if not question:
+    if not question or len(then) > _LONGEST_TEMPLATE:
         return False
     start = _shared_start(then, now)
     end = _shared_start(then[::-1], now[::-1])

@@ -5,7 +5,7 @@ The proxy's `append_only` and the prompt builder's both decide by this.
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 from weaver.formats.transcript import Document, Hashed
 from weaver.rewrite.memory import Recent
@@ -24,6 +24,8 @@ _NEARER = 0.8
 _SHORT = 20
 """A text of fewer pairs, such as a heading, is no version of a longer one that holds it."""
 _RETRIEVALS = 16
+_COMPARISONS = 16_384
+"""With more, weaver cannot be sure in time, and takes a version to have come."""
 _WORDS = 400
 """Only so many of a text's first and last words are compared."""
 
@@ -87,11 +89,13 @@ class Versions:
             for old in retrieval
             if old.text not in present
         }
+        arrivals = [each for each in documents if not earlier.has(each)]
+        if len(gone) * len(arrivals) > _COMPARISONS:
+            return True
         similar = (
             (old, new)
-            for new in documents
-            if not earlier.has(new)
             for old, retrieval in gone.values()
+            for new in arrivals
             if _share_a_name(old, new, kinds) or self._are_alike(old, retrieval, new, documents)
         )
         return not all(self._have_met(context, *pair) for pair in similar)
@@ -121,8 +125,8 @@ class Versions:
         likeness = self._likeness(old, new)
         if likeness < _ALIKE:
             return False
-        beside = [(old, each) for each in olds] + [(new, each) for each in news]
-        others = [pair for pair in beside if pair[0].text != pair[1].text]
+        beside = chain(zip(repeat(old), olds), zip(repeat(new), news))
+        others = (pair for pair in beside if pair[0].text != pair[1].text)
         return all(1 - likeness < _NEARER * (1 - self._likeness(*pair)) for pair in others)
 
     def _likeness(self, one: Document, other: Document) -> float:
