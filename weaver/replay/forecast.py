@@ -20,7 +20,7 @@ from weaver.settings import Settings
 Options = dict[str, Any]
 Advance = Callable[[int], object]
 
-EXCERPT, KEPT = 0.3, 0.6
+EXCERPT, KEPT = "auto", 0.6
 """What is tried where `excerpt` and `keep` are not set. The second is a share of the chunks."""
 MARGIN = 0.01
 """A step that changes prompts more must save so much more."""

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from weaver.excerpts.marks import is_json
 from weaver.formats.transcript import Coding, Transcript, Turn, words_of
 from weaver.rewrite.appending import chat_of
 from weaver.rewrite.finders import is_overlooked
-from weaver.rewrite.finders.lists import is_json
 from weaver.rewrite.outlook import TURNS
 from weaver.rewrite.references import has_repeats
 from weaver.rewrite.templates import is_preceded

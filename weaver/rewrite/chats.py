@@ -71,8 +71,8 @@ class Chats:
         gain: float,
         held_of: Callable[[Transcript, int], Held],
     ) -> tuple[Thread, Transcript | None]:
-        """Take the thread's prompt with its choices. `gain` is what its documents would hit if they
-        came first, and `held_of` tells what the engine has of the turns before an index.
+        """Take the thread's prompt with its choices. `gain` is the share of its documents that would
+        hit if they came first, and `held_of` tells what the engine has before a turn.
         """
         kept = thread.kept
         if kept is None:
@@ -164,7 +164,7 @@ class Chats:
         cost += added * (self._evicted - self._returned / max(self._lacked, 1))
         users = [n for n, turn in enumerate(sent.turns[: chat.asked]) if turn.role == "user"]
         history_first = sum(own[: users[-1]]) * (not is_evicted)
-        documents_first = sum(own[: users[0]]) + gain
+        documents_first = sum(own[: users[0]]) + gain * own[chat.asked]
         otherwise = tools + max(history_first, documents_first)
         return "" if cost < price(tools + sum(own), otherwise, held.trust) else "cost"
 
