@@ -44,7 +44,13 @@ class Proxy:
         async def health(_: Request) -> Response:
             return JSONResponse({"status": "ok"})
 
+        async def ready(_: Request) -> Response:
+            is_ready = await self._health.is_ready()
+            status = "ready" if is_ready else "no upstream is up"
+            return JSONResponse({"status": status}, 200 if is_ready else 503)
+
         async def metrics(_: Request) -> Response:
+            await self._health.is_ready()
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         @contextlib.asynccontextmanager
@@ -56,9 +62,10 @@ class Proxy:
                 watching.cancel()
             self._rewriter.close()
 
-        routes = [Route("/healthz", health), Route("/metrics", metrics), Mount("", self)]
-        application = Starlette(routes=routes, lifespan=lifespan)
+        routes = [Route("/healthz", health), Route("/readyz", ready), Route("/metrics", metrics)]
+        application = Starlette(routes=[*routes, Mount("", self)], lifespan=lifespan)
         application.state.forget = self._rewriter.forget
+        application.state.runtime = self._runtime
         return application
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -100,7 +100,7 @@ def _steps(forecast: Forecast) -> Iterator[str]:
     cut = steps.get("excerpts")
     if cut and forecast.chosen != "excerpts" and cut.saving >= forecast.saving + SLIGHT:
         yield (
-            f"With `--excerpt {cut.options['excerpt']:g}` too, the saving would be"
+            f"With `--excerpt {cut.options['excerpt']}` too, the saving would be"
             f" {cut.saving:.0%}. Excerpts leave text out, and a replay cannot tell whether that"
             " changes your answers."
         )
