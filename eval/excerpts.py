@@ -3,19 +3,32 @@
 import contextlib
 import time
 
-from weaver.excerpts import Cutter, NothingToGoOn
+from weaver.errors import NothingToGoOn
+from weaver.excerpts.cutter import Cutter
 
 _ODD = (
     *". \n|`\ta漢",
     *("A. ", "1.", '?"', ".[1]", "漢。", "ก ", "\u0301\u0316", "\u0f73", "sum a", "fass "),
     *("a|b\n", "```\n", "- a\n", "- a\n\nb\n", "<table>\n", "    a\nB\n", "Word " * 12 + "\n"),
+    *(
+        "(",
+        "(a) ",
+        '"a ',
+        "Head\n\n",
+        "# A\n",
+        "It is. ",
+        "Ann: Not so.\n",
+        "Why? ",
+        "a-\n",
+        "a,b\n",
+    ),
 )
 
 
 def seconds(piece: str, size: int) -> float:
     text, start = f"river x{piece * (size // len(piece))}y river", time.process_time()
     with contextlib.suppress(NothingToGoOn):
-        Cutter(0.3, None).cut(text, [text, "The river runs. It is long."], [0, 1])
+        Cutter("auto", None).cut(text, [text, "The river runs. It is long."], [0, 1])
     return time.process_time() - start
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from eval import arguments
-from weaver.excerpts import Cutter, NothingToGoOn
+from weaver.errors import NothingToGoOn
+from weaver.excerpts.cutter import Cutter
 
 
 def _questions(path: Path) -> Iterator[tuple[dict[str, Any], str, list[str]]]:

@@ -20,7 +20,7 @@ _FAMILIES = {  # by the start of an arm's name; the rest are exact, but are not 
     ("modular", "Lazy", "CoinRAG"): "#e69f00",  # recompute nothing
     ("Cache", "Decoupled"): "#009e73",  # recompute a share
 }
-_STYLE: Any = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "weaver",
     "font.size": 9,
@@ -33,7 +33,7 @@ def plot(arms: Mapping[str, Pairs], path: Path) -> None:
     """F1 is over all questions in both panels. A bar is the interval of its paired difference."""
     first = [scores for scores, _ in next(iter(arms.values()))]
     seconds, f1 = (fmean(scores[name] for scores in first) for name in ("seconds", "F1"))
-    with rc_context(_STYLE):
+    with rc_context(STYLE):
         figure = Figure((9.6, 4.2), layout="constrained")
         every, hits = figure.subplots(1, 2, sharex=True, sharey=True)
         for (arm, pairs), look in zip(arms.items(), _looks(list(arms)), strict=True):

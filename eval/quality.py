@@ -5,19 +5,21 @@ are used only as spares.
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from eval import arguments
+from eval.arms import Answers, Result, summarise
 from eval.reader import Reader
 from weaver.cli.output import quiet_models
-from weaver.quality.answers import Answers, Result
+from weaver.excerpts.trees import Trees, shipped
 from weaver.quality.prompts import AS_RETRIEVED, Treatment, build
 from weaver.quality.scoring import Paired
-from weaver.quality.summary import summarise
 from weaver.replay.trace import Trace
 
 FIRST, SMALLER = "retrieval order", "top 3"
@@ -26,8 +28,9 @@ ARMS = {
     "`best`": Treatment({}, 5),
     "`bridge=1`": Treatment({"bridge": 1}, 5),
     "`keep=5`": Treatment({"keep": 5}),
+    "`excerpt=auto`": Treatment({"excerpt": "auto"}, 5),
     "`excerpt=0.3`": Treatment({"excerpt": 0.3}, 5),
-    "`excerpt=0.3, bridge=1`": Treatment({"excerpt": 0.3, "bridge": 1}, 5),
+    "`excerpt=auto, bridge=1`": Treatment({"excerpt": "auto", "bridge": 1}, 5),
     SMALLER: Treatment({}, 3),
 }
 
@@ -50,25 +53,32 @@ def table(results: Sequence[Result], first: str, arms: Sequence[str]) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    asked = build(Trace(args.trace, args.corpus, with_texts=True), ARMS, args.questions)
+    names = [arm for arm in ARMS if arm == FIRST or not args.arm or arm.strip("`") in args.arm]
+    trees = Trees(json.loads(args.trees.read_bytes())) if args.trees else shipped()
+    with mock.patch("weaver.excerpts.cutter.shipped", return_value=trees):
+        trace = Trace(args.trace, args.corpus, with_texts=True)
+        asked = build(trace, {arm: ARMS[arm] for arm in names}, args.questions)
     quiet_models()
     answers = Answers(Reader(args.model).answer, args.model, args.resume)
     results: list[Result] = []
     try:
         for result in answers.to_all(asked, args.parallel):
-            assert isinstance(result, Result)  # the reader refuses nothing
             results.append(result)
             print(f"\r{len(results)} of {len(asked)}", end="", file=sys.stderr, flush=True)
     finally:  # an interrupted run still reports what it has
         if results:
-            print(f"\n{len(results)} questions, {args.model}\n\n{table(results, FIRST, [*ARMS])}")
-            print(f"\n{table(results, SMALLER, [arm for arm in ARMS if 'excerpt' in arm])}")
+            print(f"\n{len(results)} questions, {args.model}\n\n{table(results, FIRST, names)}")
+        if results and SMALLER in names:
+            print(f"\n{table(results, SMALLER, [arm for arm in names if 'excerpt' in arm])}")
 
 
 def main(given: Sequence[str] | None = None) -> None:
     parser, positive = arguments.with_texts(__doc__), arguments.positive
     parser.add_argument("--model", default="google/flan-t5-base", help="one of the T5 family")
     parser.add_argument("--questions", type=positive, default=500, help="the trace's last so many")
+    arms = [arm.strip("`") for arm in ARMS]
+    parser.add_argument("--arm", action="append", choices=arms, help="by default, all")
+    parser.add_argument("--trees", type=Path, help="a model from eval.train, for the excerpts")
     parser.add_argument("--resume", type=Path, help="keeps the answers, so none is asked twice")
     parser.add_argument("--parallel", type=positive, default=1, help="questions at once")
     arguments.run(parser, run, given)

@@ -55,7 +55,7 @@ class Weaver:
         pin: int | None = None,
         bridge: float | None = None,
         keep: int | None = None,
-        excerpt: float | None = None,
+        excerpt: float | Literal["auto"] | None = None,
         whole: int | None = None,
         scorer: str | os.PathLike[str] | Callable[..., Any] | None = None,
         window_tokens: int | None = None,
@@ -105,7 +105,7 @@ class Weaver:
         stands for all that precedes the chunks. With `bridge` set, weaver may add cached chunks
         for which `allow` returns True, while the whole prompt stays within `max_tokens`.
         `allow=True` says that all in the scope may read everything. With `excerpt` set, chunks are
-        cut to the sentences that suit `query`, and `plan.texts` has what to send.
+        cut to the passages that suit `query`, and `plan.texts` has what to send.
         """
         frame = self._runtime.frame(scope, prefix, head_tokens, tail_tokens)
         plan = self._runtime.items.plan

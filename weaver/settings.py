@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import os
 import re
 import shlex
@@ -10,18 +11,31 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from weaver.core.cost import Cost, Rules
 from weaver.core.policies import PolicyName
 from weaver.errors import SettingsError, WeaverError, first_line
 from weaver.formats.terms import PROVIDERS, Terms, doubt, terms_of
 from weaver.support.encoding import read_text
+from weaver.support.faults import logger
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 MAX_REPLICAS = 1024
-STORE_SCHEMES = "redis://", "rediss://", "valkey://", "valkeys://", "unix://"
+_SERVERS = "redis", "rediss", "valkey", "valkeys"
+STORE_SCHEMES = (*(f"{name}{way}://" for name in _SERVERS for way in ("", "+sentinel")), "unix://")
+_OTHER_VARIABLES = re.compile(r"CONFIG|API_KEY|TEST_.*|(.*_)?(SERVICE_(HOST|PORT).*|PORT(_\d.*)?)")
+"""Those that are no settings. Kubernetes sets the last kind for a service that is named weaver."""
 
 S = TypeVar("S", bound="Settings")
 
@@ -42,6 +56,13 @@ def _path_as_name(value: object) -> object:
 
 def _scorer(value: object) -> object:
     return _path_as_name(value) or None if isinstance(value, str | os.PathLike) else value
+
+
+def _excerpt(value: Any, as_share: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return as_share(_fold(value))
+    except ValidationError:
+        raise ValueError("it should be auto, or a share above 0 and up to 1") from None
 
 
 def _retention(value: object) -> object:
@@ -99,6 +120,11 @@ def _replicas(value: object) -> object:
     return value
 
 
+def _own_port(value: object) -> object:
+    """For a service that is named weaver, Kubernetes puts a URL in WEAVER_PORT."""
+    return 8080 if str(value).startswith("tcp://") else value
+
+
 def _store(value: str) -> str:
     like_url = re.search(r"://|^(redis|valkey)s?:|:\d+(/\d*)?$|^[^:]*+:.*@", value, re.IGNORECASE)
     if like_url and not value.startswith(STORE_SCHEMES):
@@ -109,6 +135,7 @@ def _store(value: str) -> str:
 Count = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
 Size = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
+Excerpt = Annotated[Annotated[Share, Field(gt=0, le=1)] | Literal["auto"], WrapValidator(_excerpt)]
 Retention = Annotated[Count | Literal["all"], BeforeValidator(_retention)]
 
 LayoutName = Literal["as_sent", "chunks_first", "append_only"]
@@ -158,10 +185,10 @@ class Settings(
     """Tokens of cached chunks that `best` may add for each retrieved token."""
     keep: Size | None = None
     """How many top-ranked items are wanted. The rest are spares, sent only on a cached path."""
-    excerpt: Annotated[Share, Field(gt=0, le=1)] = 1.0
-    """The share of the tokens that is kept of chunks that are neither cached nor top-ranked."""
-    whole: Count = 2
-    """How many top-ranked chunks are never cut to an excerpt."""
+    excerpt: Excerpt = 1.0
+    """Cuts uncached chunks: with `auto`, by the risk of losing evidence; or to this share."""
+    whole: Count | None = None
+    """How many top-ranked chunks are never cut. Unless you set it: 2 for a share, 0 for `auto`."""
     scorer: Annotated[str | Callable[..., Any] | None, BeforeValidator(_scorer)] = None
     """Scores sentences for excerpts: a function, or a cross-encoder or its name."""
     window_tokens: Size = 8192
@@ -204,7 +231,8 @@ class Settings(
     trace: Path | None = None
     """A file to which each request is appended, for `weaver replay`."""
     trace_text: Switch = False
-    """Puts the chunks' text and the users' words in that file, for a forecast of excerpts."""
+    """Puts the text in that file, for `weaver quality` and a forecast of excerpts: the chunks and
+    the query in the library, and elsewhere the whole request."""
 
     @property
     def remembered(self) -> int:
@@ -215,6 +243,13 @@ class Settings(
     def cuts(self) -> bool:
         """Whether chunks may be cut to excerpts."""
         return self.excerpt != 1
+
+    @property
+    def never_cut(self) -> int:
+        """How many top-ranked chunks go whole, pinned or not."""
+        if self.whole is None:
+            return 0 if self.excerpt == "auto" else 2
+        return self.whole
 
     @property
     def key(self) -> bytes:
@@ -277,6 +312,12 @@ class ProxySettings(Settings, frozen=True):
 
     upstream: Names = ()
     """The engine's URL, or one for each replica."""
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address on which `weaver serve` listens."""
+    port: Annotated[Count, Field(le=65_535), BeforeValidator(_own_port)] = 8080
+    """Its port. With 0 it takes a free one."""
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(_fold)] = "text"
+    """Its log's lines are `text`, or each a `json` object."""
     auto: Switch = False
     """Learns where the documents are. Unless you set them, `layout` and `references` go on."""
     preset: Names = ()
@@ -352,6 +393,8 @@ def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[st
 
     An argument of None, or an empty variable, is not set.
     """
+    for message in misspelt_variables():
+        _warn_once(message)
     values: dict[str, object] = {}
     if path := config if config is not None else os.environ.get("WEAVER_CONFIG"):
         others = ProxySettings.model_fields.keys() - kind.model_fields.keys()
@@ -379,6 +422,25 @@ def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[st
     if feeds and replays and feeds != replays:
         raise SettingsError(f"{origins['kv_replay']}: it needs as many endpoints as kv_events")
     return settings
+
+
+def misspelt_variables() -> list[str]:
+    """Return a message for each WEAVER_* variable that is nearly, but not quite, a setting's."""
+    known = [name.upper() for name in ProxySettings.model_fields]
+    messages = []
+    for variable in sorted(filter(os.environ.get, os.environ)):
+        name = variable.upper().removeprefix("WEAVER_")
+        is_ours = variable.upper().startswith("WEAVER_") and not _OTHER_VARIABLES.fullmatch(name)
+        if is_ours and variable.removeprefix("WEAVER_") not in known:
+            starts = sorted((each for each in known if name.startswith(f"{each}_")), key=len)
+            near = difflib.get_close_matches(name, known, 1, 0.75) or starts[-1:]
+            messages += (f"{variable}: no such setting; did you mean WEAVER_{n}?" for n in near)
+    return messages
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def _read(path: Path) -> dict[str, object]:

@@ -27,28 +27,36 @@ from weaver.adapters.langchain import WeaverRetriever
 from weaver.adapters.llamaindex import WeaverPostprocessor
 from weaver.proxy import create_app
 
+either = pytest.mark.parametrize("excerpt", [0.3, "auto"])
+
 
 def is_cut(prompt):
-    whole = A in prompt and B in prompt
-    return whole and harbour("Cadiz") in prompt and "Winters around Cadiz" not in prompt
+    return (
+        A in prompt
+        and harbour("Brest") in prompt
+        and harbour("Cadiz") in prompt
+        and "Winters around Cadiz" not in prompt
+    )
 
 
-def test_langchain():
+@either
+def test_langchain(excerpt):
     found = [Document(text, id=text[0], metadata={"page": 7}) for text in (A, B, C)]
     base = RunnableLambda(lambda _: found)
-    sent = WeaverRetriever(retriever=base, weaver=Weaver(excerpt=0.3)).invoke(HARBOUR)
+    sent = WeaverRetriever(retriever=base, weaver=Weaver(excerpt=excerpt)).invoke(HARBOUR)
     assert is_cut(" ".join(each.page_content for each in sent))
     assert (sent[2].id, sent[2].metadata, found[2].page_content) == ("C", {"page": 7}, C)
 
 
-def test_llamaindex():
+@either
+def test_llamaindex(excerpt):
     nodes = [TextNode(id_=text[0], text=text, metadata={"page": 7}) for text in (A, B, C)]
 
     class Found(BaseRetriever):
         def _retrieve(self, query):
             return [NodeWithScore(node=node, score=0.5) for node in nodes]
 
-    step = WeaverPostprocessor(weaver=Weaver(excerpt=0.3))
+    step = WeaverPostprocessor(weaver=Weaver(excerpt=excerpt))
     engine = RetrieverQueryEngine.from_args(Found(), MockLLM(), node_postprocessors=[step])
     response = engine.query(HARBOUR)
     cut = response.source_nodes[2]
@@ -56,20 +64,22 @@ def test_llamaindex():
     assert (cut.node_id, cut.score, cut.metadata, nodes[2].text) == ("C", 0.5, {"page": 7}, C)
 
 
-def test_haystack():
+@either
+def test_haystack(excerpt):
     found = [HaystackDocument(content=text, meta={"page": 7}) for text in (A, B, C)]
     template = "{% for d in documents %}{{ d.content }} (page {{ d.meta.page }}){% endfor %}"
     pipeline = Pipeline()
-    pipeline.add_component("weave", WeaverRanker(Weaver(excerpt=0.3)))
+    pipeline.add_component("weave", WeaverRanker(Weaver(excerpt=excerpt)))
     pipeline.add_component("prompt", PromptBuilder(template, required_variables="*"))
     pipeline.connect("weave", "prompt")
     prompt = pipeline.run({"weave": {"documents": found, "query": HARBOUR}})["prompt"]["prompt"]
     assert (is_cut(prompt), prompt.count("(page 7)"), found[2].content) == (True, 3, C)
 
 
-def test_the_in_process_client():
+@either
+def test_the_in_process_client(excerpt):
     routes = {"*": lambda *_: (200, {"choices": []})}
-    middleware = Middleware(tag="doc", excerpt=0.3)
+    middleware = Middleware(tag="doc", excerpt=excerpt)
     with standin.serving(routes) as server, contextlib.closing(middleware):
         http = middleware.wrap(openai.DefaultHttpxClient())
         with openai.OpenAI(base_url=server.url, api_key="k", http_client=http) as client:

@@ -22,6 +22,13 @@ def test_plan_gives_the_offsets_that_are_kept(cli):
     assert (row["chunks"], row["excerpts"], C[start:end]) == (list("ABC"), {}, harbour("Cadiz"))
 
 
+def test_plan_lists_a_chunk_of_which_nothing_is_kept(cli):
+    other = {"id": "G", "text": "Glaciers carved the valleys and the lakes long ago, " * 6}
+    given = trace({"query": HARBOUR, "chunks": [*CHUNKS, other]})
+    (row,) = json_lines(cli("plan", "-", "--excerpt=auto", stdin=given).out)
+    assert (row["chunks"], row["excerpts"]["G"]) == (list("ABCDG"), [])
+
+
 @pytest.mark.parametrize(
     ("row", "lack"), [({"chunks": CHUNKS}, "query"), ({"query": "?", "chunks": [1, 2, 3]}, "text")]
 )
@@ -30,9 +37,10 @@ def test_a_trace_that_cannot_be_cut_says_what_it_lacks(cli, row, lack):
     assert ("excerpts" in result.out, f"has no {lack}" in result.err) == (False, True)
 
 
-def test_replay_gives_the_saving_with_and_without_cuts(cli, tmp_path):
+@pytest.mark.parametrize("excerpt", ["0.3", "auto"])
+def test_replay_gives_the_saving_with_and_without_cuts(cli, tmp_path, excerpt):
     given, page = trace({"query": HARBOUR, "chunks": CHUNKS}), tmp_path / "report.html"
-    result = cli("replay", "-", "--excerpt=0.3", "--json", "--html", page, stdin=given)
+    result = cli("replay", "-", "--excerpt", excerpt, "--json", "--html", page, stdin=given)
     policies = json.loads(result.out)["policies"]
     assert policies["best"]["saving"] > 0.15
     assert policies["uncut"]["saving"] == policies["retrieval"]["saving"] == 0

@@ -29,5 +29,5 @@ def test_a_real_model_answers_in_every_arm(tmp_path, capsys):
     quality.main([str(trace), str(corpus), f"--model={MODEL}"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
     assert rows[5][0::3] == ["| retrieval order", "100.0"]
-    assert rows[9][0::3] == ["| `excerpt=0.3`", "+0.0 (-92.4 to +92.4)"]
-    assert rows[9][2] == "1"  # its prompt did change
+    assert rows[10][0::3] == ["| `excerpt=0.3`", "+0.0 (-92.4 to +92.4)"]
+    assert rows[10][2] == "1"  # its prompt did change

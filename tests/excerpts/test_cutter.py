@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.excerpts.test_sentences import TEXTS
+from tests.excerpts.test_sentences import TEXTS, split
+from tests.work import lines
 from weaver import Weaver
-from weaver.errors import LoggableError, SettingsError
-from weaver.excerpts import Cutter, NothingToGoOn, chunks, render
-from weaver.excerpts.cutter import MAX_CHARACTERS
-from weaver.excerpts.sentences import split
+from weaver.core.cuts import EMPTIED
+from weaver.errors import LoggableError, NothingToGoOn, SettingsError
+from weaver.excerpts import chunks, render
+from weaver.excerpts.cutter import MAX_CHARACTERS, Cutter
 
 # A question, and sentences of which the third answers it.
 CASES = {
@@ -78,6 +79,10 @@ def test_only_chunks_in_the_language_of_the_query_are_cut(asked):
         ("Summarise this", "English"),
         ("Give me a summary of the town and its bridge", "English"),
         ("Who designed the bridge?\nTL;DR please", "English"),
+        ("List all bridges of the town. How many are there?", "English"),
+        ("Which bridges does the town have? Name every one.", "English"),
+        ("Nenne alle Brücken der Stadt", "German"),
+        ("列出小镇的所有大桥", "Chinese"),
         ("What is this about?", "English"),
         ("Explain photosynthesis", "English"),
         ("När föddes Brunel?", "English"),
@@ -89,6 +94,12 @@ def test_only_chunks_in_the_language_of_the_query_are_cut(asked):
 )
 def test_with_nothing_to_go_on_nothing_is_cut(query, name):
     assert Weaver(excerpt=0.3, whole=0).reorder([TOWNS[name]], query=query) == [TOWNS[name]]
+
+
+@pytest.mark.parametrize("query", ["年假几天？", "年假多少天", "请问年假有多少天呢"])  # noqa: RUF001
+def test_a_short_question_in_chinese_is_cut_for(query):
+    answer = "员工每年享有二十五天带薪假期。"
+    assert excerpts(query, [f"{TOWNS['Chinese']}{answer}"], share=0.25) == [f"[…] {answer}"]
 
 
 def test_the_second_hop_is_found_by_its_heading_which_is_kept():
@@ -133,12 +144,14 @@ def test_any_text_is_cut_only_between_its_units(query, texts, share):
         for rank, spans in Cutter(share, None).cut(query + QUERY, texts, range(len(texts))).items():
             edges = [edge for span in spans for edge in span]
             assert edges == sorted(edges)
-            assert set(edges) <= {edge for unit in split(texts[rank]) for edge in unit}
+            units = {edge for unit in split(texts[rank]) for edge in unit}
+            assert spans == EMPTIED or set(edges) <= units
 
 
 def test_a_chunk_is_split_once(monkeypatch):
     seen = []
-    monkeypatch.setattr(chunks, "split", lambda text: seen.append(text) or split(text))
+    real = chunks.split
+    monkeypatch.setattr(chunks, "split", lambda text, *more: seen.append(text) or real(text, *more))
     cutter = Cutter(0.3, None)
     assert cutter.cut(QUERY, [TOWN], [0]) != cutter.cut("Which river?", [TOWN], [0])
     assert seen == [TOWN]
@@ -156,6 +169,15 @@ def test_the_cache_keeps_to_its_bytes(name):
     finally:
         tracemalloc.stop()
     assert len(cache.get(f"{TOWNS[name]} " * 200).spans) == 1000  # too large to be held
+
+
+@pytest.mark.parametrize("piece", ["It is. ", "Why? ", "Ann: Not so.\n", "A heading\n\n"])
+def test_sentences_that_all_need_each_other_take_linear_work(piece):
+    def work(times):
+        text = f"The river runs. {piece * times}"
+        return lines(lambda: Cutter("auto", None).cut("Where is the river?", [text], [0]))
+
+    assert work(1000) < 15 * work(100)
 
 
 def test_a_request_past_the_limit_is_refused():

@@ -15,9 +15,16 @@ from pydantic import BaseModel
 from tests.support import chunks, names
 from tests.towns import HARBOUR, NAMES, SCHOOL, A, B, C, D, E, F, harbour, school, town
 from weaver import Chunk, Weaver, weave
+from weaver.errors import SettingsError
 from weaver.excerpts.marks import MARK
 from weaver.prompt import PromptBuilder
 
+OTHER = (
+    "Glaciers carved the valleys long ago. Farmers keep goats on the slopes above the tree line. "
+    "The roads close for snow from December to March. Walkers come in summer for the flowers. "
+    "A cable car runs up from the village every hour. The huts serve soup and bread at noon."
+)
+LONG = "Glaciers carved the valleys and the lakes of the north long ago, as all the guides tell us."
 Row = namedtuple("Row", "id text")
 
 
@@ -68,11 +75,78 @@ def test_an_excerpt_is_never_taken_for_its_chunk():
     assert not weaver.plan([D, A, B], query=SCHOOL, allow=True).added
 
 
-def test_the_same_request_gets_the_same_prompt():
-    weaver = Weaver(excerpt=0.3)
+@pytest.mark.parametrize("excerpt", [0.3, "auto"])
+def test_the_same_request_gets_the_same_prompt(excerpt):
+    weaver = Weaver(excerpt=excerpt)
     first = weaver.reorder([A, B, C, D], query=HARBOUR)
+    assert C not in first
     weaver.reorder([C, D, A, B], query=SCHOOL)  # now all four are cached
     assert weaver.reorder([A, B, C, D], query=HARBOUR) == first
+
+
+def test_a_chunk_of_which_nothing_is_kept_stays_as_a_mark():
+    hits = [{"text": text, "page": page} for page, text in enumerate((A, B, C, LONG))]
+    sent = Weaver(excerpt=0.15).reorder(hits, query=HARBOUR)
+    assert (len(sent), sent[3]) == (4, {"text": MARK, "page": 3})
+
+
+def test_a_share_that_has_only_top_chunks_says_so_once(caplog):
+    weaver = Weaver(excerpt=0.3)
+    assert weaver.reorder([A, B], query=HARBOUR) == weaver.reorder([A, B], query=HARBOUR) == [A, B]
+    assert caplog.text.count('set excerpt to "auto"') == 1
+
+
+@pytest.mark.parametrize(("count", "most"), [(2, 0.85), (5, 0.6), (50, 0.3)])
+def test_auto_finds_the_answer_last_among_few_chunks_and_many(count, most):
+    items = [town(f"No{number}") for number in range(count)]
+    items[-1] += f" {OTHER} {town('Hull')}"
+    items[-1] += " Zeppelins first landed at the airfield in 1912."
+    sent = Weaver(excerpt="auto").reorder(items, query="When did zeppelins land at the airfield?")
+    assert (len(sent), "Zeppelins first landed" in "".join(sent)) == (count, True)
+    assert len("".join(sent)) < most * len("".join(items))
+
+
+def test_auto_keeps_a_second_hop_that_shares_no_word_with_the_question():
+    people = "Ada Voss", "Ben Ruiz", "Dan Okoye", "Cara Lund"
+    items = [f"Avon\n\n{A} The first mayor of Avon was Cara Lund."]
+    items += [f"{name}\n\n{name} grew up on a farm near Lyon. {OTHER}" for name in people]
+    query = "What is the birthplace of the first mayor of Avon?"
+    sent = Weaver(excerpt="auto").reorder(items, query=query)
+    assert "Cara Lund grew up on a farm" in "".join(sent) != "".join(items)
+
+
+def test_under_auto_a_chunk_goes_whole_once_it_keeps_coming_back():
+    weaver = Weaver(excerpt="auto")
+    long = " ".join([A, *[OTHER] * 8])
+
+    def first(number):
+        return weaver.reorder([long, town(f"No{number}")], query=f"{HARBOUR} {number}")
+
+    sent = [first(number) for number in range(16)]
+    assert (long in sent[0], harbour("Avon") in "".join(sent[0])) == (False, True)
+    assert sent[-1][0] == long
+    assert weaver.reorder([B, C, long], query="Who founded the school of Brest?")[0] == long
+
+
+def test_auto_keeps_as_many_whole_as_it_is_told():
+    items = [f"{each} {OTHER}" for each in (A, B, C, D)]
+    sent = Weaver(excerpt="AUTO", whole=3).reorder(items, query=HARBOUR)
+    assert [each in items for each in sent] == [True, True, True, False]
+
+
+def test_under_auto_a_users_scorer_chooses_what_is_sent():
+    def scorer(_, sentences):
+        return ["widow" in sentence for sentence in sentences]
+
+    items = [f"{each} {OTHER}" for each in (A, B, C, D)]
+    sent = Weaver(excerpt="auto", scorer=scorer).reorder(items, query=HARBOUR)
+    assert is_excerpt(sent[-1], "Dover", school)
+
+
+@pytest.mark.parametrize("wrong", ["automatic", 0, 1.5, True])
+def test_any_other_excerpt_is_refused(wrong):
+    with pytest.raises(SettingsError, match="excerpt: it should be auto, or a share"):
+        Weaver(excerpt=wrong)
 
 
 def test_a_pinned_chunk_is_whole_and_last():
@@ -198,9 +272,10 @@ def test_a_history_that_holds_an_excerpt_does_not_hold_its_chunk():
         {"whole": st.integers(0, 3), "pin": st.integers(0, 2), "bridge": st.sampled_from([0, 1])}
     ),
     st.sampled_from([None, 3]),
+    st.sampled_from([0.3, "auto"]),
 )
-def test_every_text_is_whole_or_its_own_sentences_in_order(requests, options, keep):
-    weaver = Weaver(excerpt=0.3, keep=keep, **options)
+def test_every_text_is_whole_or_its_own_sentences_in_order(requests, options, keep, excerpt):
+    weaver = Weaver(excerpt=excerpt, keep=keep, **options)
     for found, query in requests:
         items = [town(name) for name in found[:5]]
         weaver.record(plan := weaver.plan(items, query=query, allow=True))
@@ -209,5 +284,6 @@ def test_every_text_is_whole_or_its_own_sentences_in_order(requests, options, ke
         for chunk, rank, text in zip(plan.chunks, plan.order, plan.texts, strict=True):
             assert text == chunk or (MARK in text and rank is not None)
             places = [chunk.index(part.strip()) for part in text.split(MARK) if part.strip()]
-            assert places == sorted(places) != []
+            assert places == sorted(places)
+        assert set(items[:keep]) <= set(plan.chunks)
     assert weaver.stats().errors == 0

@@ -106,6 +106,36 @@ def test_a_reference_never_points_to_an_excerpt(options):
     assert (c, a.startswith("(Above")) == (C, True)
 
 
+@pytest.mark.parametrize("excerpt", [0.1, "auto"])
+@pytest.mark.parametrize("options", [IN_PLACE, ALL_ON])
+def test_a_list_keeps_its_items(excerpt, options):
+    found = [A, B, C, "Glaciers carved the valleys and the lakes long ago, " * 6]
+    result = json.dumps({"total": 4, "hits": [{"id": f"t{t[0]}", "content": t} for t in found]})
+    sent = agent(proxy(excerpt=excerpt, **options), "chat", HARBOUR, [result])
+    items = json.loads(sent[-1][1])["hits"]
+    assert [item["id"] for item in items] == ["tA", "tB", "tC", "tG"]
+    assert items[3]["content"] == MARK
+
+
+@pytest.mark.parametrize("excerpt", [0.3, "auto"])
+def test_json_inside_a_string_stays_json(excerpt):
+    rows = [
+        {"pageContent": text, "metadata": {"source": f"{text[0]}.pdf"}} for text in (A, B, C, D)
+    ]
+    result = json.dumps([{"type": "text", "text": json.dumps(row)} for row in rows])
+    sent = agent(proxy(excerpt=excerpt, **IN_PLACE), "chat", HARBOUR, [result])
+    last = [json.loads(part["text"]) for part in json.loads(sent[-1][1])][-1]
+    assert last["metadata"] == {"source": "D.pdf"}
+    assert harbour("Dover") in last["pageContent"] != D
+
+
+@pytest.mark.parametrize("excerpt", [0.3, "auto"])
+@pytest.mark.parametrize("words", ["Summarise the handbook", "List all towns. How many are there?"])
+def test_the_user_may_want_everything_though_the_search_does_not_say_so(words, excerpt):
+    body = asking("chat", conversation("chat", [words, [hits([A, B, C, D])]]), HARBOUR)
+    assert proxy(excerpt=excerpt, **IN_PLACE)(body) == body
+
+
 def test_a_spare_is_left_out_unless_it_is_on_a_cached_path():
     send = proxy(keep=3)
     assert texts(send(chat(tagged([A, B, C, D])))) == [tagged([A, B, C])]
@@ -207,9 +237,10 @@ TURN = st.tuples(st.sampled_from([HARBOUR, SCHOOL]), st.lists(RESULT, min_size=1
     st.sampled_from(AGENTS),
     st.sampled_from([IN_PLACE, ALL_ON]),
     st.fixed_dictionaries({"keep": st.sampled_from([None, 3]), "pin": st.integers(0, 1)}),
+    st.sampled_from([0.3, "auto"]),
 )
-def test_each_call_begins_with_the_one_before(talks, route, layout, options):
-    send = proxy(excerpt=0.3, **layout, **options)
+def test_each_call_begins_with_the_one_before(talks, route, layout, options, excerpt):
+    send = proxy(excerpt=excerpt, whole=2, **layout, **options)
     for talk in talks:
         turns, before = [], []
         for question, results in talk:

@@ -20,7 +20,7 @@ from weaver.rag.store import default_path
 
 TITLES = {"retrieval": "retrieval order", "best": "weaver's order", "excerpts": "with excerpts"}
 BASELINE, *WOVEN = TITLES
-EXCERPTS = {"policy": "best", "excerpt": 0.3, "bridge": 1}
+EXCERPTS = {"policy": "best", "excerpt": "auto", "bridge": 1}
 SHOWN = 2
 
 
@@ -71,7 +71,7 @@ def demo(
         say(f"Engine: {opened.model} ({'server' if '://' in engine else engine})")
         say(
             "Weaver's order is exact: the same passages, whole. With excerpts"
-            f" (excerpt={EXCERPTS['excerpt']}, bridge={EXCERPTS['bridge']}), low-ranked passages"
+            f" (excerpt={EXCERPTS['excerpt']}, bridge={EXCERPTS['bridge']}), uncached passages"
             " are cut and cached ones may be added.\n"
         )
         console = Console(highlight=False)

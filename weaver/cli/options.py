@@ -27,9 +27,11 @@ Bridge = Annotated[
 ]
 Keep = Annotated[int | None, typer.Option(help="Chunks past the first so many are spares.")]
 Excerpt = Annotated[
-    float | None, typer.Option(help="The share to keep of low-ranked, uncached chunks. [1]")
+    str | None, typer.Option(help="Cut uncached chunks: auto, by risk; or the share to keep. [1]")
 ]
-Whole = Annotated[int | None, typer.Option(help="Top-ranked chunks that are never cut. [2]")]
+Whole = Annotated[
+    int | None, typer.Option(help="Top-ranked chunks that are never cut. [2; auto: 0]")
+]
 Scorer = Annotated[str | None, typer.Option(help="A cross-encoder that scores the sentences.")]
 Layers = Annotated[
     str | None, typer.Option(help="The model's: full, sliding or mamba. [the engine's, or full]")

@@ -9,6 +9,7 @@ import typer
 from weaver.cli import options
 from weaver.cli.output import warn
 from weaver.core.batch import plan_batch
+from weaver.core.cuts import EMPTIED
 from weaver.inputs.items import ASSUMED_TOKENS
 from weaver.planner.decision import Decision
 from weaver.replay.tally import as_retrieved, planner_for, serve
@@ -57,7 +58,7 @@ def plan(
     if bridge and (batch or opened.settings.policy != "best"):
         warn("--bridge has no effect here: it needs the policy best, and no --batch")
         opened.settings = opened.settings.but(bridge=0)
-    if batch and opened.settings.excerpt < 1:
+    if batch and opened.settings.cuts:
         warn("--excerpt has no effect here: it needs no --batch")
         opened.settings = opened.settings.but(excerpt=1)
     for id_, chunks, decision in (_at_once if batch else _one_by_one)(opened):
@@ -70,7 +71,8 @@ def _described(decision: Decision, chunks: Sequence[Any]) -> dict[str, Any]:
     sent = [at for at, _ in decision.sent()]
     row = {"chunks": [chunks[at] for at in sent], "cached_tokens": decision.predicted}
     if decision.cuts:
-        row["excerpts"] = {chunks[at]: decision.cuts[at] for at in sent if at in decision.cuts}
+        cuts = {chunks[at]: decision.cuts[at] for at in sent if at in decision.cuts}
+        row["excerpts"] = {id_: () if spans == EMPTIED else spans for id_, spans in cuts.items()}
     return row
 
 

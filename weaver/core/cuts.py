@@ -1,6 +1,6 @@
 """Which chunks of a prompt are cut to excerpts, and what the cache model then sees of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from weaver.core.request import Request
@@ -10,6 +10,17 @@ Spans = tuple[tuple[int, int], ...]
 Cuts = Mapping[int, Spans]
 """By rank: the characters that are kept of each chunk that is not sent whole."""
 
+EMPTIED: Spans = ((0, 0),)
+"""A chunk of which only a mark is sent. One that has no spans at all is a spare, and left out."""
+Demand = Callable[[Request, Iterable[int]], int]
+"""Tells how many recent requests retrieved all the chunks of those ranks."""
+
+NEARLY_WHOLE = 0.85
+"""Under `auto`, a chunk of which so much would be sent goes whole."""
+_RETURNING = 0.5
+"""How many later requests are expected to want a path, for each that has."""
+_DEEPEST = 16
+"""Chunks of a path whose demand is counted."""
 MARK_TOKENS = 4
 """What the marks of a cut add to an excerpt."""
 
@@ -25,11 +36,29 @@ def uncached(request: Request, order: Sequence[int], cached: int) -> list[int]:
     return sorted(ranks)
 
 
+def investments(
+    request: Request, order: Sequence[int], ranks: Container[int], demand: Demand
+) -> set[int]:
+    """Return those of the uncached `ranks` that should repay being sent whole.
+
+    A whole chunk extends the cached path. It saves its excerpt's tokens for each later request that
+    retrieves all of that path, and the recent requests tell how many those may be.
+    """
+    path: list[int] = []
+    for rank in order:
+        if rank in ranks:
+            sendings = 1 + _RETURNING * demand(request, [*path[:_DEEPEST], rank])
+            if request.shares[rank] * sendings < NEARLY_WHOLE:
+                continue
+        path.append(rank)
+    return {rank for rank in path if rank in ranks}
+
+
 def cut_last(order: Sequence[int], cuts: Cuts, pin: int) -> list[int]:
     """Nothing after an excerpt is reused, so only the pinned chunks follow them."""
     end = len(order) - min(pin, len(order))
     whole = [rank for rank in order[:end] if rank not in cuts]
-    return [*whole, *sorted(cuts, key=lambda rank: (not cuts[rank], rank)), *order[end:]]
+    return [*whole, *sorted(cuts, key=lambda rank: (cuts[rank] == EMPTIED, rank)), *order[end:]]
 
 
 def key_of(whole: int, spans: Spans) -> int:

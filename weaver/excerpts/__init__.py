@@ -1,7 +1,5 @@
-"""Cuts chunks down to the sentences that best answer a query."""
+"""Cuts chunks down to the passages that may answer a query. `cutter` loads numpy."""
 
-from weaver.errors import NothingToGoOn
-from weaver.excerpts.cutter import Cutter
 from weaver.excerpts.marks import render
 
-__all__ = ["Cutter", "NothingToGoOn", "render"]
+__all__ = ["render"]

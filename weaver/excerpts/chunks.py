@@ -1,47 +1,94 @@
-"""A chunk's sentences and terms, worked out once and kept in a bounded cache.
+"""A chunk's passages and terms, worked out once and kept in a bounded cache.
 
 It holds offsets and hashes, and no text, so `forget` has nothing to take out of it.
 """
 
+import re
+from itertools import islice
 from operator import attrgetter
 
+import numpy as np
 from cachetools import LRUCache
+from numpy.typing import NDArray
 
-from weaver.excerpts.languages import is_function_word, languages
-from weaver.excerpts.sentences import is_heading, split
-from weaver.excerpts.terms import terms, words
+from weaver.excerpts.languages import Grammar, grammar, languages
+from weaver.excerpts.passages import passages
+from weaver.excerpts.sentences import Sentence, split
+from weaver.excerpts.terms import is_fragment, terms, words
 from weaver.inputs.tokens import estimate
 from weaver.support.threads import ForkSafeLock
 
 CACHE_BYTES = 64 * 2**20
+_SUBJECT = 3
+"""A chunk with no title is taken to name its subject in so many terms, at its start."""
+_TITLE = re.compile(r"[^\r\n(]{1,100}")
+"""A title, less an aside such as "(film)"."""
+_YEAR = re.compile(r"(?<!\d)\d{4}(?!\d)")
+
+
+SHAPES = "tokens", "place", "sentences", "is_heading", "is_titled", "has_year"
+"""What is known of a sentence without a query."""
 
 
 class AnalyzedChunk:
-    """A "sentence" here is any unit that `split` gives, so it may be a table."""
+    """A text that is not blank. A "sentence" is any piece that `split` gives, such as a table."""
 
-    __slots__ = "heading", "languages", "postings", "size", "spans", "titled", "tokens"
+    __slots__ = "languages", "opening", "passages", "postings", "shapes", "size", "spans", "tokens"
 
     def __init__(self, text: str) -> None:
-        self.spans = split(text)
-        sentences = [text[start:end] for start, end in self.spans]
-        self.tokens = [*map(estimate, sentences)]
-        self.titled = len(sentences) > 1 and is_heading(text, self.spans[0])
-        each = [*map(words, sentences)]
-        self.languages = languages([word for some in each for word in some])
-        held = [tuple(content(some, self.languages)) for some in each]
-        self.heading = held[0] if self.titled else ()
-        self.postings: dict[int, list[int]] = {}
-        for n, some in enumerate(held):
-            for term in some:
-                self.postings.setdefault(term, []).append(n)
-        entries = 180 * len(self.postings) + 20 * sum(map(len, held)) + 220 * len(each)
-        self.size = entries + 1000  # bytes, on the high side
+        self.languages = languages(words(text))
+        known = grammar(self.languages)
+        sentences = split(text, self.languages)
+        said = [text[each.start : each.end] for each in sentences]
+        self.spans = [(each.start, each.end) for each in sentences]
+        self.passages = passages(text, sentences, known)
+        self.opening = int(sentences[0].is_heading)
+        """The number of the first sentence that is no title."""
+        self.tokens = list(map(estimate, said))
+        self.postings = _postings(sentences[0], said, known)
+        self.shapes = _shapes(sentences, said, self.tokens)
+        members = sum(len(each) for each in self.passages if isinstance(each, tuple))
+        self.size = self.postings.nbytes + 260 * len(said) + 8 * members + 1200  # bytes, at most
 
 
-def content(some: list[str], among: frozenset[str]) -> dict[int, str]:
-    """Return the terms of those words by their hashes, less those languages' function words."""
-    telling = (word for word in some if not is_function_word(word, among))
-    return {hash(term): term for word in telling for term in terms(word)}
+def _postings(first: Sentence, said: list[str], known: Grammar) -> NDArray[np.int64]:
+    """Return five rows, with an entry for each term of each sentence: its hash, the sentence's
+    number, and whether it is new to the chunk, names the chunk's subject, and is a fragment.
+    """
+    held = [content(each, known) for each in said]
+    title = _TITLE.match(said[0]) if first.level else None
+    opening = content(title[0], known) if title else held[0]
+    names = (key for key, term in opening.items() if len(term) > 1 or not is_fragment(term))
+    subject = set(names if title else islice(names, _SUBJECT))
+    seen = set[int]()
+    postings = []
+    for number, some in enumerate(held):
+        for key, term in some.items():
+            postings.append((key, number, key not in seen, key in subject, is_fragment(term)))
+        seen.update(some)
+    return np.array(postings, np.int64).reshape(-1, 5).T.copy()
+
+
+def _shapes(sentences: list[Sentence], said: list[str], tokens: list[int]) -> NDArray[np.float32]:
+    """Return a row for each of `SHAPES`."""
+    count = len(sentences)
+    heading = int(sentences[0].is_heading)
+    rows = (
+        tokens,
+        [max(number - heading, 0) for number in range(count)],
+        [count - heading] * count,
+        [each.is_heading for each in sentences],
+        [sentences[0].level is not None] * count,
+        [_YEAR.search(each) is not None for each in said],
+    )
+    return np.array(rows, np.float32)
+
+
+def content(text: str, known: Grammar) -> dict[int, str]:
+    """Return a text's terms by their hashes, less the function words."""
+    function = known.function
+    telling = (word for word in words(text) if word not in function)
+    return {hash(t): t for word in telling for t in terms(word) if t.isascii() or t not in function}
 
 
 class ChunkCache:
@@ -50,8 +97,9 @@ class ChunkCache:
         self._guard = ForkSafeLock()
 
     def get(self, text: str) -> AnalyzedChunk:
+        key = hash(text), len(text)
         with self._guard.lock:
-            chunk = self._chunks.get(key := (hash(text), len(text)))
+            chunk = self._chunks.get(key)
         if chunk is None:
             chunk = AnalyzedChunk(text)
             if chunk.size <= self._chunks.maxsize:

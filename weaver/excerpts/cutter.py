@@ -1,24 +1,54 @@
-"""Chooses the sentences that a request keeps."""
+"""Chooses the passages that a request keeps."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Literal
 
-from weaver.core.cuts import MARK_TOKENS, Spans
+import numpy as np
+
+from weaver.core.cuts import EMPTIED, MARK_TOKENS, NEARLY_WHOLE, Spans
 from weaver.errors import LoggableError, NothingToGoOn
-from weaver.excerpts import lexical
 from weaver.excerpts.chunks import AnalyzedChunk, ChunkCache
 from weaver.excerpts.custom import CustomScorer, ScoreFunction
+from weaver.excerpts.features import Array, features, read_query
 from weaver.excerpts.languages import needs_everything
+from weaver.excerpts.marks import is_json
+from weaver.excerpts.passages import LONGEST, Passage
+from weaver.excerpts.trees import Trees, shipped
 
 MAX_CHARACTERS = 1_000_000
 """A request whose query and chunks are longer than this in all is left whole."""
+PRICE = 0.0008
+"""Under `auto`, the chance of being evidence that pays for one token."""
+_SHORT = 500
+"""In a request of fewer tokens the price is higher, since each is a larger part of it."""
+_TOP, _TOP_DISCOUNT = 2, 0.5
+"""The best hits pay less, since a retriever sees more in them than the words that they share."""
+_MOST_RISK = 0.2
+"""The price falls until the chances of all that is cut sum to no more than this."""
+
+Chunks = Mapping[int, AnalyzedChunk]
+Kept = dict[int, set[int]]
+"""By rank: the numbers of the sentences that are kept."""
+Scores = Mapping[int, Sequence[float]]
+"""By rank: a number for each sentence."""
 
 
 class Cutter:
-    """Cuts chunks, together, to `share` of their tokens. Threads may share one."""
+    """Cuts chunks by risk, or together to a share of their tokens. Threads may share one."""
 
-    def __init__(self, share: float, scorer: str | ScoreFunction | None) -> None:
-        self._share = share
+    def __init__(
+        self,
+        excerpt: float | Literal["auto"],
+        scorer: str | ScoreFunction | None,
+        trees: Trees | None = None,
+        price: float = PRICE,
+    ) -> None:
+        self._excerpt = excerpt
         self._custom = None if scorer is None else CustomScorer(scorer)
+        self._trees = trees or shipped()
+        self._price = price
         self._cache = ChunkCache()
 
     def cut(self, query: str, texts: Sequence[str], ranks: Sequence[int]) -> dict[int, Spans]:
@@ -27,56 +57,154 @@ class Cutter:
         `texts` are all of the request's chunks, best first. Raises `NothingToGoOn`, or another
         `LoggableError` if the scorer fails or the request is too long.
         """
-        ranks = sorted({rank for rank in ranks if texts[rank].strip()})
-        if not ranks or self._share >= 1:
-            return {}
         if len(query) + sum(map(len, texts)) > MAX_CHARACTERS:
             raise LoggableError(f"the query and chunks are over {MAX_CHARACTERS:,} characters long")
+        ranks = sorted({rank for rank in ranks if texts[rank].strip() and not is_json(texts[rank])})
+        if not ranks:
+            return {}
         if not query.strip():
             raise NothingToGoOn("the query is empty")
         if needs_everything(query):
-            raise NothingToGoOn("the query asks for a summary or a translation")
-        chunks = [self._cache.get(text) for text in texts]
-        if self._custom is None:
-            scores = lexical.score(query, chunks, ranks)
-        else:
-            sentences = {r: [texts[r][start:end] for start, end in chunks[r].spans] for r in ranks}
-            scores = self._custom(query, sentences)
-        kept = _best(chunks, scores, self._share)
+            raise NothingToGoOn("the query asks for a summary, a translation or all of something")
+        chunks = {rank: self._cache.get(text) for rank, text in enumerate(texts) if text.strip()}
+        kept = self._choose(query, texts, chunks, ranks)
+        most = NEARLY_WHOLE if self._excerpt == "auto" else 1
         return {
-            rank: _merged(chunks[rank], numbers)
+            rank: _spans(chunks[rank], numbers)
             for rank, numbers in kept.items()
-            if sum(chunks[rank].tokens) - sum(chunks[rank].tokens[n] for n in numbers) > MARK_TOKENS
+            if _tokens(chunks[rank], numbers) + MARK_TOKENS < most * sum(chunks[rank].tokens)
         }
 
+    def _choose(self, query: str, texts: Sequence[str], chunks: Chunks, ranks: list[int]) -> Kept:
+        """A user's scorer gives no chances. Under `auto` it says what to send, but not how much."""
+        if self._excerpt == "auto":
+            kept = _by_risk(chunks, self._chances(query, chunks, ranks), self._price)
+            if self._custom is None:
+                return kept
+            room = sum(_tokens(chunks[rank], numbers) for rank, numbers in kept.items())
+            return _best(chunks, self._custom(query, _sentences(texts, chunks, kept)), room)
+        scores: Scores
+        if self._custom is None:
+            scores = _for_length(chunks, self._chances(query, chunks, ranks))
+        else:
+            scores = self._custom(query, _sentences(texts, chunks, ranks))
+        return _best(chunks, scores, self._excerpt * sum(sum(chunks[r].tokens) for r in scores))
 
-def _best(
-    chunks: Sequence[AnalyzedChunk], scores: dict[int, list[float]], share: float
-) -> dict[int, list[int]]:
-    """Fill the share with the best sentences. A chunk's heading comes with the first of them."""
-    room = share * sum(sum(chunks[rank].tokens) for rank in scores)
-    kept: dict[int, list[int]] = {rank: [] for rank in scores}
-    ranked = sorted(
-        (-score, rank, n)
-        for rank, some in scores.items()
-        for n, score in enumerate(some)
-        if n or not chunks[rank].titled
+    def _chances(self, text: str, chunks: Chunks, ranks: list[int]) -> Scores:
+        """Return the chance that each sentence is evidence, given that the request has some.
+
+        A chunk in another language than the query cannot be judged, and is left out.
+        """
+        every = list(chunks.values())
+        query = read_query(text, every)
+        judged = {rank for rank in ranks if query.may_match(chunks[rank])}
+        if not judged:
+            raise NothingToGoOn("the query is in another language than the chunks")
+        columns = features(query, every)
+        chances = np.maximum(self._trees.chances(columns), _least_chances(columns["own"]))
+        each = iter((chances / min(chances.sum(), 1)).tolist())
+        by_rank = {rank: list(islice(each, len(chunk.spans))) for rank, chunk in chunks.items()}
+        return {rank: some for rank, some in by_rank.items() if rank in judged}
+
+
+def _least_chances(matches: Array) -> Array:
+    """The sentences that match the query best are kept, however low their chunks rank."""
+    best = matches.max()
+    least: Array = 0.2 * best * (matches / best) ** 6
+    return least
+
+
+def _sentences(texts: Sequence[str], chunks: Chunks, ranks: Iterable[int]) -> dict[int, list[str]]:
+    return {rank: [texts[rank][start:end] for start, end in chunks[rank].spans] for rank in ranks}
+
+
+def _by_risk(chunks: Chunks, chances: Scores, price: float) -> Kept:
+    tokens = sum(sum(chunk.tokens) for chunk in chunks.values())
+    price = min(price * max(_SHORT / tokens, 1), _highest_price(chunks, chances))
+    top = min(_TOP, len(chunks) // 2)
+    return {
+        rank: _worth_it(chunks[rank], some, price * (_TOP_DISCOUNT if rank < top else 1))
+        for rank, some in chances.items()
+    }
+
+
+def _highest_price(chunks: Chunks, chances: Scores) -> float:
+    """Among many chunks or long ones, every sentence has a small chance, and yet one is needed."""
+    sentences = (
+        (chance / tokens, chance)
+        for rank, some in chances.items()
+        for chance, tokens in zip(some, chunks[rank].tokens, strict=True)
     )
-    for place, (_, rank, n) in enumerate(ranked):
-        chunk = chunks[rank]
-        heading = chunk.titled and not kept[rank]
-        tokens = chunk.tokens[n] + heading * chunk.tokens[0]
-        if tokens <= room or place == 0:  # the best may be a table, and larger than the share
-            room -= tokens
-            kept[rank] += (0, n) if heading else (n,)
+    risk = 0.0
+    for price, chance in sorted(sentences):
+        risk += chance
+        if risk > _MOST_RISK:
+            return 0.999 * price
+    return math.inf
+
+
+def _worth_it(chunk: AnalyzedChunk, chances: Sequence[float], price: float) -> set[int]:
+    """Keep each passage whose chance of being evidence pays for its tokens, the best first."""
+    gains = [chance - price * tokens for chance, tokens in zip(chances, chunk.tokens, strict=True)]
+    paying = [number for number, gain in enumerate(gains) if gain > 0]
+    paying.sort(key=gains.__getitem__, reverse=True)
+    kept = set[int]()
+    for passage in dict.fromkeys(chunk.passages[number] for number in paying):
+        added = _added(chunk, passage, kept)
+        if sum(map(gains.__getitem__, added)) > 0:
+            kept |= added
     return kept
 
 
-def _merged(chunk: AnalyzedChunk, numbers: list[int]) -> Spans:
+def _for_length(chunks: Chunks, chances: Scores) -> Scores:
+    """Favour short sentences, of which more fit in a share."""
+    return {
+        rank: [c / math.sqrt(n + 10) for c, n in zip(some, chunks[rank].tokens, strict=True)]
+        for rank, some in chances.items()
+    }
+
+
+def _best(chunks: Chunks, scores: Scores, room: float) -> Kept:
+    """Fill the room with the passages of the best sentences."""
+    kept = {rank: set[int]() for rank in scores}
+    ranked = sorted(
+        (-score, rank, number) for rank, some in scores.items() for number, score in enumerate(some)
+    )
+    passages = dict.fromkeys((rank, chunks[rank].passages[number]) for _, rank, number in ranked)
+    for place, (rank, passage) in enumerate(passages):
+        added = _added(chunks[rank], passage, kept[rank])
+        tokens = _tokens(chunks[rank], added)
+        if tokens <= room or place == 0:  # the best may be a table, and larger than the share
+            room -= tokens
+            kept[rank] |= added
+    return kept
+
+
+def _added(chunk: AnalyzedChunk, passage: Passage, kept: set[int]) -> set[int]:
+    """Return what a passage adds to the sentences that are kept.
+
+    A gap of one sentence is closed, since what follows it may be about its subject and not say so.
+    """
+    added = set(passage) - kept
+    if not kept and len(added) < 2:
+        return added
+    for number in tuple(added):
+        for gap, beyond in (number - 1, number - 2), (number + 1, number + 2):
+            is_gap = (beyond in kept or beyond in added) and not (gap in kept or gap in added)
+            if is_gap and gap > chunk.opening and len(chunk.passages[gap]) <= LONGEST:
+                added.update(chunk.passages[gap])
+    return added - kept
+
+
+def _tokens(chunk: AnalyzedChunk, numbers: set[int]) -> int:
+    return sum(map(chunk.tokens.__getitem__, numbers))
+
+
+def _spans(chunk: AnalyzedChunk, numbers: set[int]) -> Spans:
     spans: list[tuple[int, int]] = []
-    last = -2
-    for n in sorted(numbers):
-        start, end = chunk.spans[n]
-        spans.append((spans.pop()[0] if n == last + 1 else start, end))
-        last = n
-    return tuple(spans)
+    for number in sorted(numbers):
+        start, end = chunk.spans[number]
+        if number - 1 in numbers:
+            start = spans.pop()[0]
+        spans.append((start, end))
+    return tuple(spans) or EMPTIED

@@ -1,69 +1,82 @@
-"""What excerpts know of languages: function words, scripts, and how a summary is asked for."""
+"""What excerpts know of languages. The words of each are in languages.toml."""
 
 # ruff: noqa: RUF001
 
+import tomllib
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+from importlib.resources import files
+from typing import NamedTuple
 
 import regex
 
-# A word that names a thing in another of these languages, as "war" and "car" do, is left out.
-_FUNCTION_WORDS = {
-    "en": """a about after all also am an and any are as at be been before being both but by can
-        could d did do does don for from had has have he her here him his how i if in into is it
-        its just ll m many may me much my no not of on or other our out re s she should so some
-        such t than that the their them then there these they this those to up ve was we were what
-        when where whether which while who whom whose why will with would you your""",
-    "de": """aber als am an auch auf aus bei das dass dem den der des diese diesem diesen dieser
-        dieses du ein eine einem einen einer es für gibt haben ich im in ist kann mir mit nach
-        nicht oder sich sie sind und viele vom von wann warum was welche welchem welchen welcher
-        welches wer werden wie wird wo wurde wurden zu zum zur""",
-    "es": """a al como cómo con cual cuál cuáles cuando cuándo cuántas cuánto cuántos de del donde
-        dónde el en es esta este esto fue fueron la las lo los me no o para por que qué quién se
-        sobre su sus un una y""",
-    "fr": """a à au aux avec c ce ces cette combien d dans de des du elle en est et été était il je
-        l la le les moi ne nous on ou où par pas pourquoi qu quand que quel quelle quelles quels
-        qui quoi s se sont sur un une vous""",
-    "it": """a al alla che chi con cosa da dei del della di e è gli ha i il in la le lo mi nel nella
-        non perché qual quale quali quando quanti quanto questo si sono su un una""",
-    "pt": """a ao as com como da das de do dos e é em este foi foram isso mais me na não no o onde
-        os para por quais qual quando quantos que quem se são sobre um uma""",
-    "nl": """aan als bij dat de deze dit een en er het hoe hoeveel ik in is naar niet of om ook op
-        te van voor waar waarom wanneer was wat welke werd wie wordt zijn""",
-    "pl": """co czy dla dlaczego do gdzie i ile jak jaka jaki jakie jest
-        kiedy kto na nie o się to w z""",
-    "ro": """a al au ca care când câte ce cine cu cum de din este fost în
-        la nu o pe pentru şi și un""",
-    "tr": """ancak bir bu çok da daha de en gibi hangi hangisi için ile kaç kadar kim kimdir mi mı
-        nasıl ne neden nedir neler nelerdir nerede neydi olan olarak olduğu önce sonra tarafından
-        ve veya""",
-    "id": """adalah apa bagaimana berapa dalam dan dari dengan di ini itu kapan ke
-        pada siapa untuk yang""",
-    "vi": """ai bao các cho có của đã đâu được gì khi không là một nào này
-        nhiêu những ở trong và với""",
-}
+_KNOWN = tomllib.loads(files("weaver.excerpts").joinpath("languages.toml").read_text("utf-8"))
 _LANGUAGES_OF: dict[str, list[str]] = {}
-for _language, _words in _FUNCTION_WORDS.items():
-    for _word in _words.split():
+for _language, _entry in _KNOWN.items():
+    for _word in _entry["function"].split() if _language.islower() else ():
         _LANGUAGES_OF.setdefault(_word, []).append(_language)
 
 _SCRIPTS = """Hangul Hiragana Han Thai Lao Khmer Myanmar Cyrillic Greek Arabic Hebrew Devanagari
     Bengali Tamil Telugu Georgian Armenian Ethiopic"""
 _SCRIPT = regex.compile("|".join(rf"(?P<{name}>\p{{{name}}})" for name in _SCRIPTS.split()))
-_CHINESE = regex.compile("[的是了吗嗎呢什哪谁么麼在怎这這为為]")
+_CHINESE = regex.compile("[的是了吗嗎呢什哪谁么麼在怎这这为為]")
 _SOME = 0.1
 """The share of a text's words or letters below which a language is taken to be quoted."""
 _EVERYTHING = regex.compile(
-    r"\b(?:summari[sz]e|summary|sum (?:\w+ )?up|tl;?dr|recap\b|gist\b|overview|translate\b"
-    r"|paraphrase\b|proofread\b|(?:main|key) (?:points|ideas|takeaways|themes)"
-    r"|zusammenfass|fass\w{0,2} .{0,80}zusammen|résum|resum(?:a|en|ir|o)\b|resume (?:est|el |l[oa])"
-    r"|riassu|samenvat|streść|podsumuj|özetle|ringkas|tóm tắt|резюмир|суммир|перескаж)"
-    r"|요약|번역해|要約|まとめて|翻訳して|总结|總結|概括|摘要|สรุป|لخص|सारांश"
+    # A summary, or a translation.
+    r"\b(?:summari[sz]|summar(?:y|ies)|sum (?:\w+ )?up|tl;?dr|recap\b|gist\b|overview|translate\b"
+    r"|paraphrase\b|proofread\b|(?:main|key) (?:points|ideas|takeaways|themes)|synopsis|rundown"
+    r"|zusammenfass|fass\w{0,2} .{0,80}zusammen|überblick|übersetz|résum|tradu[icz]"
+    r"|resum(?:a|en|ir|o)\b|res[uú]me(?:me)? (?:est|el |l[oa]|[oa] )|riassu|samenvat"
+    r"|vat .{0,80}samen|sammanfatt|opsummer|oppsummer|streść|streszcz|podsumuj|rezum|özet"
+    r"|ringkas|rangkum|tóm tắt|резюмир|суммир|перескаж|кратко|переведи|підсум|συνόψισ|περίληψη)"
+    r"|요약|번역해|要約|まとめて|翻訳して|总结|總結|概括|概述|摘要|翻译成|สรุป|لخص|تلخيص|सारांश|סכם"
+    # All of something, or their number.
+    r"|(?<!\b(?:at|after|of|above|that's|that is) )\b(?:all|every(?:thing)?)\b"
+    r"(?!-| right| (?:of )?(?:the )?(?:above|context|following|provided|day|week|month|year))"
+    r"|(?:^|[.?!:\n] ?|please |you |\b(?:a|full|complete|entire) )(?:list|enumerate|count)\b"
+    r"|\bhow many .{0,80}\b(?:are there|do (?:i|we) have|in total|altogether)\b"
+    r"|\b(?:alle[ns]?|sämtliche\w?|auflist\w+|liste[rz]?|tou(?:s|tes) les|tod[oa]s l?[oa]s"
+    r"|enumera|elenca|tutt[ei]|alla de|samtliga|wszystki\w+|wymień|toate|tüm|bütün|listele\w*"
+    r"|semua|tất cả|liệt kê|все|всех|всі|усі|перечисли\w*|όλ(?:α|ες|ους)|جميع|सभी)\b"
+    r"|모든|모두|전부|나열|すべて|全て|一覧|列挙|所有(?![权權者])|全部|列出|列举|ทั้งหมด"
 )
 
 
+class Grammar(NamedTuple):
+    """The words of some languages, in lower case."""
+
+    function: frozenset[str]
+    openers: frozenset[str]
+    pointers: "regex.Pattern[str]"
+    limits: "regex.Pattern[str]"
+    is_known: bool
+
+
+@lru_cache(256)
+def grammar(among: frozenset[str]) -> Grammar:
+    entries = [_KNOWN[name] for name in sorted(among) if name in _KNOWN]
+
+    def listed(key: str) -> frozenset[str]:
+        return frozenset(word for entry in entries for word in entry.get(key, "").split())
+
+    def pattern(key: str) -> "regex.Pattern[str]":
+        each = (
+            ("(?:{})" if entry.get("unspaced") else r"\b(?:{})\b").format(
+                "|".join(entry[key].split())
+            )
+            for entry in entries
+        )
+        return regex.compile("|".join(each) or "(?!)")
+
+    function = listed("function")
+    openers = function | listed("openers")
+    return Grammar(function, openers, pattern("pointers"), pattern("limits"), bool(entries))
+
+
 def needs_everything(query: str) -> bool:
-    """Tell whether a query asks for something that no choice of sentences can serve."""
+    """Tell whether a query asks for something that no choice of passages can serve."""
     return _EVERYTHING.search(query.lower()) is not None
 
 
@@ -82,14 +95,10 @@ def languages(words: Sequence[str]) -> frozenset[str]:
     if letters["Hiragana"]:  # Japanese, which is not Chinese
         letters["Hiragana"] += letters.pop("Han", 0)
     elif letters["Han"] and not any(map(_CHINESE.search, words)):  # keywords, in either of them
-        del letters["Han"]
+        letters["Hiragana"] = letters["Han"]
     least = _SOME * sum(map(len, words))
     most = max(_SOME / 2 * len(words), 0.7 * max(hits.values(), default=0))
     return frozenset(
         [script for script, count in letters.items() if count > least]
         + [language for language, count in hits.items() if count >= most]
     )
-
-
-def is_function_word(word: str, among: frozenset[str]) -> bool:
-    return not among.isdisjoint(_LANGUAGES_OF.get(word, ()))

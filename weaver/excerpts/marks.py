@@ -1,8 +1,16 @@
 """The text of an excerpt: the sentences that are kept, and a mark for each gap."""
 
+import re
+
 from weaver.core.cuts import Spans
 
 MARK = "[…]"
+_JSON = re.compile(r"\s*+(?:\{\s*+[\"}]|\[\s*+[\"{\[\]])")
+
+
+def is_json(text: str) -> bool:
+    """Tell whether a text looks like JSON, which a mark would break."""
+    return _JSON.match(text) is not None and text.rstrip().endswith(("]", "}"))
 
 
 def render(text: str, spans: Spans) -> str:
@@ -10,6 +18,7 @@ def render(text: str, spans: Spans) -> str:
 
     The result never equals `text`, so an excerpt cannot be taken for the whole.
     """
+    spans = tuple(span for span in spans if span[0] < span[1])
     parts, done = list[str](), 0
     for start, end in (*spans, (len(text), len(text))):
         gap = text[done:start]

@@ -22,11 +22,17 @@ _SCRIPT = regex.compile(
 _ARABIC_ARTICLE = regex.compile(r"^[وف]?(?:[بك]?ال|لل)(?=..)|\p{M}")
 _MARKS = regex.compile(r"[\p{M}\uff9e\uff9f]{32,}")
 """No language has so many in a row, and normalising them takes quadratic time."""
+_BROKEN = regex.compile(r"(?<!\p{L})(\p{L}++)(?:[-\u2010\xad][ \t]*+\r?\n[ \t]*+|\xad)(\p{L}++)")
 _STEM = 5
 
 
 def words(text: str) -> list[str]:
-    """Return the words in lower case. With no spaces, a word is a run of one script."""
+    """Return the words in lower case. With no spaces, a word is a run of one script.
+
+    One that is broken at a line's end counts both whole and in its parts.
+    """
+    if "\xad" in text or ("\n" in text and ("-" in text or "\u2010" in text)):
+        text = _BROKEN.sub(r"\1\2 \1 \2", text)
     if text.isascii():  # the same, only sooner
         return _ASCII_WORD.findall(text.lower())
     normal = unicodedata.normalize("NFKC", _MARKS.sub("", text))
@@ -47,6 +53,12 @@ def terms(word: str) -> list[str]:
         case "arabic":
             return [_ARABIC_ARTICLE.sub("", word)[: _STEM - 1]]
     return [_stem(word)]
+
+
+def is_fragment(term: str) -> bool:
+    """Tell whether a term is a few characters of a script that gives no words."""
+    found = None if term.isascii() else _SCRIPT.match(term)
+    return found is not None and found.lastgroup != "arabic"
 
 
 def _grams(word: str, size: int) -> list[str]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from weaver.core import cuts, spares
 from weaver.core.bridge import Bridge
@@ -14,13 +14,15 @@ from weaver.core.cuts import Cuts
 from weaver.core.feedback import SILENT
 from weaver.core.replica import Replica
 from weaver.core.request import Erasure, Request
-from weaver.excerpts import Cutter
 from weaver.planner.decision import Decision, FullPrompt
-from weaver.planner.excerpts import AS_SET, Accept, Earlier, Excerpts, Trim
+from weaver.planner.excerpts import AS_SET, Earlier, Excerpts, Trim
 from weaver.planner.permission import Permit, first_permitted
 from weaver.planner.state import State
 from weaver.settings import Settings
 from weaver.support.faults import Faults, logger
+
+if TYPE_CHECKING:
+    from weaver.excerpts.cutter import Cutter
 
 F = TypeVar("F", bound=Callable[..., None])
 AT_ONCE = 200
@@ -40,13 +42,10 @@ class Planner:
     """Serving, `plan`, `replay` and the benchmarks all run this. It works on integer keys."""
 
     def __init__(
-        self, settings: Settings, faults: Faults | None = None, cutter: Cutter | None = None
+        self, settings: Settings, faults: Faults | None = None, cutter: "Cutter | None" = None
     ) -> None:
         self.state = State(settings, faults := faults or Faults())
-        self.excerpts = None
-        if settings.excerpt < 1:
-            cutter = cutter or Cutter(settings.excerpt, settings.scorer)
-            self.excerpts = Excerpts(cutter, settings.excerpt, faults)
+        self.excerpts = Excerpts(settings, faults, cutter) if settings.cuts else None
 
     def plan(
         self,
@@ -68,14 +67,15 @@ class Planner:
         retrieved = request
         free = order is None
         earlier = None
+        keep = spec.keep and trim.rank(spec.keep)
+        count = keep if order is None else len(order)
+        proposed = None
         if self.excerpts and trim.given is None:
-            whole = max(trim.rank(self.state.settings.whole), spec.pin)
-            request = replace(request, shares=self.excerpts.shares(request, whole))
+            whole = max(trim.rank(self.state.settings.never_cut), spec.pin)
+            shares, proposed = self.excerpts.propose(request, whole, count)
+            request = replace(request, shares=shares)
         full = request
-        if order is not None:
-            request = spares.wanted(full, len(order))
-        elif spec.keep is not None:
-            request = spares.wanted(full, trim.rank(spec.keep))
+        request = spares.wanted(full, count)
         if free and self.excerpts and request.shares:
             earlier = self.excerpts.earlier(request)
             order = earlier.order if earlier else None
@@ -91,7 +91,7 @@ class Planner:
             return self.state.change(self._decide, retrieved, request, bridge, order, avoid, record)
 
         draft = self.state.change(self._decide, retrieved, request, bridge, order, avoid, False)
-        draft.cuts = trim.given or self._cut(draft, earlier, trim.accept, free)
+        draft.cuts = trim.given or self._cut(draft, proposed, earlier, trim, free)
         return self.state.change(self._settle, draft, record)
 
     def see(self, scope: Hashable, keys: Sequence[int], ids: Sequence[int | None]) -> None:
@@ -175,20 +175,39 @@ class Planner:
         return found and found._replace(replica=index)
 
     def _cut(
-        self, draft: Decision, earlier: Earlier | None, accept: Accept | None, free: bool
+        self,
+        draft: Decision,
+        proposed: Cuts | None,
+        earlier: Earlier | None,
+        trim: Trim,
+        free: bool,
     ) -> Cuts:
         """What was cut for the same request is cut again, even if it has been cached since."""
         assert self.excerpts is not None
         request = draft.request
-        ranks = cuts.uncached(request, draft.order, draft.claimed)
-        ranks = sorted({*ranks, *earlier.ranks}) if earlier else ranks
-        texts = request.texts[: len(request.shares)]
-        if (made := self.excerpts.cut(request.query or "", texts, ranks, accept)) and free:
+        ranks = set(cuts.uncached(request, draft.order, draft.claimed))
+        if proposed and free:
+            ranks -= self.state.change(self._investments, draft, ranks)
+        if earlier:
+            ranks.update(earlier.ranks)
+        if proposed is None:
+            texts = request.texts[: len(request.shares)]
+            proposed = self.excerpts.cut(request.query or "", texts, sorted(ranks))
+        made = {r: spans for r, spans in proposed.items() if r in ranks and trim.accept(r, spans)}
+        if made and free:
             pin = min(self.state.cluster.spec.pin, len(request.shares))
             draft.order = cuts.cut_last(draft.order, made, pin)
             if not request.added:  # else each chunk that it adds must be allowed again
-                self.excerpts.remember(request, draft.order, ranks)
+                self.excerpts.remember(request, draft.order, sorted(ranks))
         return made
+
+    def _investments(self, draft: Decision, ranks: set[int]) -> set[int]:
+        """No other request gains from a chunk that follows a conversation, or is never cached."""
+        replica = self.state.cluster.replicas[draft.replica]
+        request = draft.request
+        if request.history or replica.feedback.silent or not replica.cache.can_cache(request):
+            return set()
+        return cuts.investments(request, draft.order, ranks, replica.policy.demand)
 
     def _settle(self, draft: Decision, record: bool) -> Decision:
         replica = self.state.cluster.replicas[draft.replica]

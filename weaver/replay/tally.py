@@ -11,7 +11,7 @@ from typing import Any
 
 from weaver.core.caches.model import Charge
 from weaver.core.request import Request
-from weaver.excerpts import Cutter
+from weaver.excerpts.cutter import Cutter
 from weaver.planner.decision import Decision
 from weaver.planner.planner import Planner
 from weaver.replay.report import Outcome, Spread, share_saved
@@ -24,7 +24,7 @@ def planner_for(settings: Settings, **changes: Any) -> Planner:
     """
     unset = {"window_tokens", "max_age"} - settings.model_fields_set
     own = settings.but(**{"replicas": (), **dict.fromkeys(unset, math.inf), **changes})
-    return Planner(own, cutter=_cutter(own.excerpt, own.scorer) if own.excerpt < 1 else None)
+    return Planner(own, cutter=_cutter(own.excerpt, own.scorer) if own.cuts else None)
 
 
 _cutter = functools.lru_cache(1)(Cutter)

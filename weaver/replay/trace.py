@@ -79,7 +79,7 @@ class Trace:
         path, beside = self._files()
         count = tokens.counter(self.settings.tokenizer)
         form, times = Form(self.paths), Times(self.time_format, self._expires, self.notes)
-        with_texts, asked = self.with_texts or self.settings.excerpt < 1, Questions(_SESSIONS)
+        with_texts, asked = self.with_texts or self.settings.cuts, Questions(_SESSIONS)
         room = math.inf if with_texts else _TEXT_ROOM * bool(self.texts_for)
         corpus = Corpus(beside, count, self.chunk_tokens, self.notes, form, room)
         requests = Requests(path, form, times, self.notes)
@@ -161,7 +161,7 @@ class Trace:
             if request.session is not None:
                 asked[session] = query
             request.request.texts, request.request.query = texts, of_questions(questions)
-        elif self.settings.excerpt < 1 and texts:
+        elif self.settings.cuts and texts:
             lack = "query" if any(texts) else "text"
             way = "--query-field" if any(texts) else "--corpus or --chunk-text-field"
             if "weaverformat" in row:  # it has hashes, which no option turns into words
@@ -220,7 +220,9 @@ class Trace:
             request,
             str(session) if isinstance(session, str | int | float) and session != "" else None,
             row.get("time"),
-            first(row, fields.ANSWERS),
+            first(
+                row, (*fields.TRUTHS, "answers") if row.keys() & fields.TRUTHS else fields.ANSWERS
+            ),
         )
 
 

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from weaver.core.cuts import Cuts
+from weaver.excerpts.languages import needs_everything
 from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn, words_of
 from weaver.planner.excerpts import Excerpts, of_questions
-from weaver.rewrite.finders.lists import is_json
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.recall import questions
 from weaver.settings import Settings
@@ -20,13 +20,16 @@ _LONGEST_ARGUMENTS = 16_000
 def ask(prompt: Transcript, memory: Memory, settings: Settings) -> Transcript:
     """Give each run that may be cut its query. Every other goes whole."""
     runs = {index: run for index, run in prompt.runs() if run.choice.cuts is None}
-    if settings.excerpt == 1 and settings.keep is None:
+    if not settings.cuts and settings.keep is None:
         return prompt.with_runs({index: run.choose(cuts={}) for index, run in runs.items()})
     asked = list(questions(prompt.turns))
     for index, run in runs.items():
         turn = prompt.turns[index]
         said = [_own_words(each) for each in asked[index] or [turn]]
+        # A model's search may leave out that the user wants a summary, or all of something.
         query = of_arguments(turn.call.arguments) if turn.call else ""
+        if query and needs_everything(said[-1]):
+            query = said[-1]
         run = run._replace(query=query or of_questions(said))
         runs[index] = run if _may_cut(turn, run, said[-1], memory) else run.choose(cuts={})
     return prompt.with_runs(runs)
@@ -77,10 +80,10 @@ def cut_in_place(run: Run, excerpts: Excerpts | None, settings: Settings) -> Cut
     keep = settings.keep or len(run.documents)
     wanted = [rank for group in groups if group[0] < keep for rank in group]
     cuts: Cuts = dict.fromkeys(range(len(wanted), len(run.documents)), ())
-    if excerpts is None:
+    whole = max(settings.never_cut, settings.pin)
+    if excerpts is None or not excerpts.has_enough(len(wanted), whole):
         return cuts
     texts = cuttable_texts(run)[: len(wanted)]
-    whole = max(settings.whole, settings.pin)
     ranks = [rank for rank, text in enumerate(texts) if rank >= whole and text]
     return {**cuts, **excerpts.cut(run.query, texts, ranks)}
 
@@ -91,7 +94,7 @@ def cuttable_texts(run: Run) -> list[str]:
     for group in run.groups():
         document = run.documents[group[0]]
         is_whole = len(group) == 1 and document.short is None
-        has_text = not (isinstance(document.text, Hashed) or is_json(document.text))
+        has_text = not isinstance(document.text, Hashed)
         texts += [document.text if is_whole and has_text else ""] * len(group)
     return texts
 

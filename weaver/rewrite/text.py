@@ -40,16 +40,18 @@ def document_strings(document: Document, run: Run) -> list[str]:
 
 
 def shown(run: Run) -> list[int]:
-    """Return the ranks that are sent, in their order. A document of which nothing is kept is left
-    out, unless its label or its place must stay.
+    """Return the ranks that are sent, in their order. A spare is left out, unless its label or its
+    place must stay. So is an excerpt from a run that joins several, since it stays in its own.
     """
-    order = list(run.choice.order or range(len(run.documents)))
-    has_places = run.ranks is None and (
-        run.labelled or run.pinned or run.spans_parts or run.copies > 1
-    )
-    if has_places or not run.choice.cuts:
+    every = run.choice.order or range(len(run.documents))
+    order = [rank for rank in every if run.documents[rank].short != "" or run.spans_parts]
+    cuts = run.choice.cuts
+    is_own = run.ranks is None
+    has_places = is_own and (run.labelled or run.pinned or run.spans_parts or run.copies > 1)
+    if has_places or not cuts:
         return order
-    return [rank for rank in order if run.documents[rank].short != MARK] or order[:1]
+    left_out = {rank for rank, spans in cuts.items() if not (spans and is_own)}
+    return [r for r in order if r not in left_out or run.documents[r].short != MARK] or order[:1]
 
 
 def run_parts(run: Run) -> Iterator[Part]:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from weaver.errors import SettingsError
+from weaver.excerpts.marks import is_json
 from weaver.formats.transcript import Transcript, Turn, words_of
 from weaver.rewrite.finders import lists, records, views
 from weaver.rewrite.finders.finder import Finder, Found, Span, UnclearError, check_count
@@ -129,7 +130,7 @@ class Finders:
         return with_run(turn, view, found) if found else turn
 
     def _found(self, turn: Turn, text: str, parts: Sequence[Span]) -> Found | None:
-        if turn.role == "tool" and lists.is_json(text):  # in which tags would be escaped
+        if turn.role == "tool" and is_json(text):  # in which tags would be escaped
             return lists.any_list(text) if turn.retrieves else None
         every = []
         for each in self._finders:
@@ -157,7 +158,7 @@ def _by_structure(text: str, parts: Sequence[Span]) -> Found | None:
 def is_overlooked(turn: Turn) -> bool:
     """Tell whether the turn looks like passages, but is from a tool that was not named."""
     text = "".join(words_of(turn.before))
-    if turn.call is None or turn.retrieves or turn.run or not lists.is_json(text):
+    if turn.call is None or turn.retrieves or turn.run or not is_json(text):
         return False
     try:
         found = lists.json_list(text)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+from weaver.excerpts.marks import is_json
 from weaver.formats.transcript import Coding
 from weaver.rewrite.body import MAX_VALUES
 from weaver.rewrite.finders import records
@@ -28,7 +29,6 @@ _FALSE_STARTS = 16
 """Brackets that turn out not to start JSON. Each costs a pass over the text."""
 
 _decode = json.JSONDecoder(parse_int=float).raw_decode  # a very long integer is slow to convert
-_START = re.compile(r"\s*+(?:\{\s*+[\"}]|\[\s*+[\"{\[\]])")
 _OPENING = re.compile(r'\{\s*+"|(?:\[\s*+){1,4}+["{]')
 _PUNCTUATION = re.compile(r"[\s,:]*+")
 _VALUE = re.compile(rf"(?<!\\)({STRING})(\s*+:\s*+({STRING}|[-\d][\d.eE+-]*+)?)?")
@@ -52,10 +52,6 @@ class _Member(NamedTuple):
     value: Any
     start: int
     end: int
-
-
-def is_json(text: str) -> bool:
-    return _START.match(text) is not None and text.rstrip().endswith(("]", "}"))
 
 
 def any_list(text: str) -> Found | None:
