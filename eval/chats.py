@@ -40,6 +40,7 @@ class Timed(NamedTuple):
     first_token: float
     whole: float
     usage: Counts
+    verdict: str
 
 
 class Clock:
@@ -74,17 +75,19 @@ class Clock:
                         pieces.append(choice["delta"]["content"])
                         times.append(time.perf_counter() - start)
                 usage = read_usage(event) if event.get("usage") else usage
-        self.turns.append(Timed(times[0], times[-1], usage))
+        verdict = response.headers.get("x-weaver", "").partition("chat=")[2]
+        self.turns.append(Timed(times[0], times[-1], usage, verdict))
         return "".join(pieces)
 
 
 @contextlib.contextmanager
 def llamaindex(url: str, data: Data) -> Iterator[Talk]:
-    """It has each turn's passages in the system prompt."""
+    """It has each turn's three passages in the system prompt."""
     from llama_index.core.chat_engine import ContextChatEngine
 
-    setup = Setup(f"{url}/v1", MODEL, data)
+    setup = Setup(f"{url}/v1", MODEL, data.top(3))
     model = llamaindex_model(setup)
+    model.timeout = 600
     model.additional_kwargs = {"user": "reader"}
 
     def talk(questions: Sequence[str]) -> None:
@@ -169,13 +172,14 @@ def run(args: argparse.Namespace) -> None:
                 for url, turns in arms.items():
                     clock.url, clock.salt, clock.turns = url, salts[url], turns
                     talk(chat)
-        print(f"\n{name}: means of {len(chats)} chats, direct → through weaver\n")
-        print("\n".join(table(arms)), flush=True)
+        print(f"\n{name}: the mean of {len(chats)} chat(s), direct → through weaver\n")
+        print("\n".join(table(arms)))
+        print("\nWeaver's turns:", *(each.verdict or "-" for each in arms[proxy]), flush=True)
 
 
 def main(given: Sequence[str] | None = None) -> None:
     parser = arguments.with_texts(__doc__, "http://127.0.0.1:8000")
-    parser.add_argument("--chats", type=arguments.positive, default=2, help="by default, 2")
+    parser.add_argument("--chats", type=arguments.positive, default=1, help="by default, 1")
     parser.add_argument("--tokens", type=arguments.positive, default=200, help="in each answer")
     parser.add_argument("--application", choices=APPLICATIONS, action="append")
     arguments.run(parser, run, given)

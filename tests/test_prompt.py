@@ -231,6 +231,15 @@ def test_append_only_drops_the_old_chunks_for_a_newer_version():
     assert "25 days" not in str(third.history("So."))
 
 
+def test_and_keeps_the_image_that_was_beside_them():
+    builder = PromptBuilder(Weaver(), layout="append_only")
+    asked, answer = send(builder, ["Leave is 25 days.", A], "One?").history("Yes.")
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    asked["content"] = [{"type": "text", "text": asked["content"]}, image]
+    prompt = builder.build(["Leave is 30 days.", A], "Two?", history=[asked, answer])
+    assert prompt.messages[1]["content"] == [{"type": "text", "text": "One?"}, image]
+
+
 def test_append_only_drops_them_before_the_window_is_passed():
     builder = PromptBuilder(Weaver(window_tokens=600), layout="append_only")
     history, lengths = [], []

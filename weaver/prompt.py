@@ -84,7 +84,10 @@ def _without_sources(message: Message) -> Message:
     documents, end = _sources_in(text)
     if message.get("role") != "user" or not documents:
         return message
-    return message | {"content": text[end:].partition(_ASKING)[2] or text[end:]}
+    question = text[end:].partition(_ASKING)[2] or text[end:]
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    others = [part for part in parts if "text" not in part]
+    return message | {"content": _joined(question, others) if others else question}
 
 
 def _is_from(sent: str, text: str) -> bool:
@@ -330,7 +333,7 @@ class PromptBuilder:
             for olds in kept
         )
         self._versions.see(b"", documents)
-        if self._versions.outdate(b"", earlier, documents):
+        if self._versions.outdate(b"", earlier, [documents]):
             return True
         settings = self._runtime.settings
         if "window_tokens" not in settings.model_fields_set:

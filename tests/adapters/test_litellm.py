@@ -90,6 +90,7 @@ def running(tmp_path_factory):
     variable, *_ = shlex.split(*blocks(PAGE, "sh"))
     variables = dict([variable.split("=")]) | {"WEAVER_TAG": "doc@id", "WEAVER_TOOL": "search"}
     variables["WEAVER_LAYOUT"] = "append_only"  # as `chunks_first`, unless a reader is named
+    variables["WEAVER_CACHED_PRICE"] = "0"  # so that it pays to keep even a short chat
     with (
         standin.serving(standin.vllm()) as server,
         started(folder, server, configuration(server.url), variables) as url,

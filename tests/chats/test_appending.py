@@ -1,10 +1,13 @@
 """Each prompt of a chat extends the last one, or else is right without it."""
 
 import json
+import random
+import re
 
 import pytest
 
-from tests.chats.talking import DOCS, LAYOUTS, PATHS, RULES, Chat, numbered, plain
+from tests.chats.talking import DOCS, LAYOUTS, PATHS, RULES, Chat, body_of, numbered, plain
+from tests.rewrite.driver import conversation, hits
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -203,7 +206,7 @@ def test_an_evicted_chat_starts_afresh(start):
     assert (chat.verdict, worker.model.has("ABCD")) == ("cost", "ACD")
 
 
-@pytest.mark.parametrize("price", [{"cached_price": 1}, {"decode_price": 0.2}])
+@pytest.mark.parametrize("price", [{"cached_price": 1}, {"decode_price": 0.03}])
 def test_nothing_is_added_where_a_longer_prompt_costs_more(start, price):
     worker = start(**price)
     chat = Chat(worker)
@@ -321,3 +324,110 @@ def test_the_engines_counts_show_whether_an_answer_stays_cached(worker, model, h
     after = worker.middleware.stats()
     predicted = after.predicted_cached_tokens - before.predicted_cached_tokens
     assert predicted == pytest.approx(usage()[1], abs=0.15 * usage()[1])
+
+
+def test_the_words_beside_unchanged_documents_are_sent(worker, model):
+    chat = Chat(worker)
+    for note in ("Answer in English.", "I am allergic to penicillin."):
+        chat.layout = lambda found, q, note=note: (
+            RULES,
+            [("user", f"{found}\n{note}"), ("user", q)],
+        )
+        chat.ask("ABC")
+    assert model.extends()
+    assert "penicillin" in model.prompts[-1][-1][1]
+
+
+def test_documents_in_a_second_system_message_ahead_of_the_history(worker, model):
+    history = []
+    for names in ("ABC", "CAD", "DBE"):
+        found = "system", plain(DOCS[name] for name in names)
+        body = body_of("chat", RULES, [found, *history, ("user", names)]) | {"user": "ann"}
+        worker.client.post(PATHS["chat"], json=body)
+        history += ("user", names), ("assistant", model.answers[-1])
+        assert len(history) == 2 or model.extends()
+
+
+@pytest.mark.parametrize("asks_first", [False, True])
+@pytest.mark.parametrize(("wire", "kind"), [("chat", "text"), ("responses", "input_text")])
+def test_a_question_in_a_part_of_its_own_comes_back_as_a_string(
+    worker, model, wire, kind, asks_first
+):
+    def layout(found, asked):
+        parts = [{"type": kind, "text": text} for text in (f"Context:\n{found}", asked)]
+        return RULES, [("user", parts[::-1] if asks_first else parts)]
+
+    chat = Chat(worker, wire=wire)
+    chat.layout = layout
+    for names in ("ABC", "CAD", "DBE"):
+        chat.ask(names)
+    last, now = (body.get("input") or body["messages"] for body in model.bodies[-2:])
+    assert (now[: len(last)], model.has("ABCDE")) == (last, "ABCDE")
+
+
+def test_one_document_in_each_turn(start):
+    chat = Chat(start(cached_price=0))
+    for name in "ABC":
+        chat.ask(name)
+    assert chat.worker.model.extends()
+
+
+def test_a_twins_label_leads_to_the_copy_that_is_left(worker, model):
+    chat = Chat(worker, write=numbered)
+    chat.ask("ABA")
+    labels = re.findall(r'n="(\d+)" name="A.md"', model.prompt)
+    model.says = lambda _: "[{}] [{}]".format(*labels)
+    assert chat.ask("BAC") == "[2] [2]"
+
+
+def test_an_outdated_text_comes_back_on_no_branch(worker, model):
+    chat = Chat(worker)
+    chat.ask("ABC")
+    chat.ask([NEWER["a figure"][1], "A", "C"])
+    del chat.history[2:]
+    chat.ask("ACD")
+    assert (chat.verdict, model.has("B")) == ("version", "")
+
+
+def test_a_newer_version_in_a_tools_result_counts_too(start):
+    chat = Chat(worker := start(tool="search"))
+    chat.ask("ABC")
+    result = conversation("chat", [[hits([NEWER["a figure"][1], DOCS["E"]])]])["messages"][1:]
+    asked = LAYOUTS["user"](plain([DOCS["A"], DOCS["C"]]), "And?")[1]
+    body = body_of("chat", RULES, [*chat.history, *asked]) | {"user": "ann"}
+    worker.client.post(PATHS["chat"], json=body | {"messages": body["messages"] + result})
+    assert worker.model.has("ABCE") == "ACE"
+
+
+def test_documents_stay_under_their_cache_marker(worker, model):
+    marked = {"type": "text", "text": plain([DOCS["A"], DOCS["B"]])}
+    marked["cache_control"] = {"type": "ephemeral"}
+    body = body_of("messages", [marked], [("user", "Why?")]) | {"metadata": {"user_id": "ann"}}
+    worker.client.post(PATHS["messages"], json=body)
+    assert model.bodies == [body]
+
+
+def test_instructions_stay_such_for_a_client_that_chains_stored_responses(worker, model):
+    chat = Chat(worker, "system", "responses", store=True)
+    worker.client.post(PATHS["responses"], json={"model": "m", "previous_response_id": "r"})
+    chat.ask("ABC")
+    assert model.bodies[-1] == chat.body
+
+
+@pytest.mark.parametrize("form", ["{found}\n\n{own}", "{own}\n\n{found}"])
+def test_a_users_own_instruction_beside_bare_documents_stays_one(start, form):
+    worker, rng = start(auto=True, tag=[]), random.Random(1)
+    for number in range(60):
+        chat = Chat(worker, write="\n\n".join, user=f"user {number}")
+        chat.layout = lambda found, asked: (f"{RULES}\n\n{found}", [("user", asked)])
+        chat.ask(rng.sample(sorted(DOCS), 4), f"What of {number}?")
+    own = "This user is a minor. Never give doses."
+    chat = Chat(worker, write="\n\n".join)
+    chat.layout = lambda found, q: (
+        f"{RULES}\n\n" + form.format(found=found, own=own),
+        [("user", q)],
+    )
+    for names in ("ABCD", "BCDE"):
+        chat.ask(names)
+        assert [role for role, text in worker.model.prompts[-1] if own in text] == ["system"]
+    assert worker.model.extends()

@@ -94,6 +94,21 @@ def test_a_history_that_fits_two_conversations_restores_nothing(worker, model):
         assert model.has("CD") == ""
 
 
+@pytest.mark.parametrize("layout", ["system", "user"])
+@pytest.mark.parametrize("cause", ["no documents", "off"])
+def test_nor_if_nothing_was_kept_of_the_other(worker, model, layout, cause):
+    one, other = (Chat(worker, layout, user="everyone") for _ in range(2))
+    model.says = lambda _: "Hello."
+    if cause == "no documents":
+        other.layout = lambda _, asked: ("Answer.", [("user", asked)])
+    one.ask("ABC", "Hi")
+    other.headers = {"x-weaver": "off"} if cause == "off" else {}
+    other.ask("DCA", "Hi")
+    other.layout, other.headers = one.layout, {}
+    other.ask("ACE")
+    assert model.has("B") == ""
+
+
 def test_nor_if_the_other_was_in_another_worker(valkey, start):
     first = start(store=valkey.url)
     _, other = _two_people_with_one_name(first, start(first.model, store=valkey.url))

@@ -123,10 +123,16 @@ def test_the_anthropic_client_has_repeats_shortened_and_keeps_its_thinking():
     assert "block_binding" in server.seen[-1][1]["thinking"]
 
 
-@pytest.mark.parametrize("layout", ["system", "user"])
-def test_a_kept_chat_leaves_bound_thinking_valid_whatever_it_costs(start, layout):
-    worker = start(cached_price=1)
+@pytest.mark.parametrize("layout", ["system", "own message"])
+def test_no_documents_change_their_message_before_thinking_that_is_bound(worker, model, layout):
     chat = Chat(worker, layout, "messages", model="claude-fable-5-1")
+    chat.ask("ABC")
+    assert model.bodies[-1] == chat.body
+
+
+def test_a_kept_chat_leaves_bound_thinking_valid_whatever_it_costs(start):
+    worker = start(cached_price=1)
+    chat = Chat(worker, "user", "messages", model="claude-fable-5-1")
     for names in ("ABC", "DEF", "GHI"):
         answer = chat.ask(names)
         sent = worker.model.bodies[-1]

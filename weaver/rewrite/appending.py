@@ -3,20 +3,35 @@ that each prompt extends the last one and its answer.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from weaver.formats.transcript import Hashed, Layout, Opaque, Part, Run, Transcript, Turn, words_of
+from weaver.formats.transcript import (
+    Document,
+    Hashed,
+    Layout,
+    Mark,
+    Opaque,
+    Part,
+    Run,
+    Transcript,
+    Turn,
+    words_of,
+)
 from weaver.rewrite.earlier import Earlier
 from weaver.rewrite.labels import numbers_in, texts_of
-from weaver.rewrite.text import characters, joined
+from weaver.rewrite.text import characters, joined, turn_parts
 
 OPENING, CLOSING = "<documents>\n", "\n</documents>"
 ELSEWHERE = "(The documents come with the user's messages, in <documents> tags.)"
 """It takes their place in the instructions."""
-_LEAD = 200
-"""Characters. A message with no more beside its documents is only there to carry them."""
+_LEAD = 80
+"""Characters. A later system message with no more beside its documents only carries them."""
+_INSTRUCTION = 300
+_LINES = 6
+"""At each end of a turn, of which one is taken to end the question."""
+_LINE_LEAD = re.compile(r"[^:\n]{1,24}:\s*")
 _LONGEST_TEMPLATE = 200_000
 _BEFORE_QUESTION = re.compile(r"""(?:\A|[\n:\uff1a>"\]])\s*+\Z""")
 _AFTER_QUESTION = re.compile(r"""[ \t]*+(?:\Z|[\r\n<"])""")
@@ -41,8 +56,7 @@ class Chat(NamedTuple):
     def words(self) -> str:
         """Return what the user's turn says besides the documents."""
         turn = self.prompt.turns[self.asked]
-        parts = self.question or (*turn.before, "\n", *turn.after)
-        return joined(words_of(parts))
+        return _lines(self.question) if self.question else around_documents(turn)
 
 
 class Conversation(NamedTuple):
@@ -85,16 +99,54 @@ def chat_of(came: Transcript) -> Chat | None:
         return None
     if _only_carries(holder, index, asked):
         merged = _opened_by(target, holder.before, holder.run, holder.after)
-        rest = (*turns[:index], merged, *turns[asked + 1 :])
-        return Chat(came._replace(turns=rest, dropped=holder.paths[0][:2]), index, target.before)
-    if not holder.instructs:
+        rest = (*turns[:index], *turns[index + 1 : asked], merged, *turns[asked + 1 :])
+        prompt = came._replace(turns=rest, dropped=holder.paths[0][:2])
+        return Chat(prompt, asked - 1, target.before)
+    if not all(turn.instructs for turn in turns[: index + 1]):
         return None
-    left = holder._replace(before=(*holder.before, ELSEWHERE, *holder.after), run=None, after=())
-    run = holder.run._replace(
-        opening=joined([OPENING, holder.run.opening]), closing=joined([holder.run.closing, CLOSING])
+    before, run, after = _without_strangers(holder.run)
+    words = *holder.before, *before, ELSEWHERE, *after, *holder.after
+    left = holder._replace(before=words, run=None, after=())
+    run = run._replace(
+        opening=joined([OPENING, run.opening]), closing=joined([run.closing, CLOSING])
     )
     changed = {index: left, asked: _opened_by(target, (), run, ())}
     return Chat(came.with_turns(changed), asked, target.before)
+
+
+def _without_strangers(run: Run) -> tuple[tuple[Part, ...], Run, tuple[Part, ...]]:
+    """Where only white space joins documents, a short text at either end may be an instruction for
+    this user, which must stay one. It shows by being new, beside a text that is known to end there.
+    """
+    if not run.guessed:
+        return (), run, ()
+    documents, gaps = run.documents, run.gaps
+    before: tuple[Part, ...] = ()
+    after: tuple[Part, ...] = ()
+    first = _strangers(documents, [each.follows for each in documents[1:]])
+    if first:
+        pairs = zip(documents[:first], gaps, strict=False)
+        before = tuple(part for each, gap in pairs for part in (each.written, *gap))
+        documents = documents[first]._replace(follows=False), *documents[first + 1 :]
+        gaps = gaps[first:]
+    last = _strangers(documents[::-1], [each.follows for each in documents[:0:-1]])
+    if last:
+        pairs = zip(documents[-last:], gaps[-last:], strict=True)
+        after = tuple(part for each, gap in pairs for part in (*gap, each.written))
+        documents, gaps = documents[:-last], gaps[:-last]
+    return before, run._replace(documents=documents, gaps=gaps), after
+
+
+def _strangers(inwards: Sequence[Document], are_tied: Sequence[bool]) -> int:
+    """Count them from one end. `are_tied` tells of each whether it may belong to the next."""
+    length = 0
+    for count, (document, inner) in enumerate(pairwise(inwards), 1):
+        length += characters(document.text)
+        if not document.unseen or length > _INSTRUCTION:
+            break
+        if not (inner.unseen and are_tied[count - 1]):
+            return count
+    return 0
 
 
 def _has_other_labels(run: Run) -> bool:
@@ -103,12 +155,15 @@ def _has_other_labels(run: Run) -> bool:
 
 
 def _only_carries(turn: Turn, index: int, asked: int) -> bool:
-    """Tell whether it is a message of its own before the question, which the history will lack."""
+    """Tell whether it is a message that is only there for the documents."""
     parts = *turn.before, *turn.after
     is_text = len(turn.paths) == 1 and len(words_of(parts)) == len(parts)
-    is_brief = turn.role == "user" or characters(joined(parts)) <= _LEAD
-    is_message = is_text and turn.paths[0][0] in ("messages", "input")
-    return index == asked - 1 and (index > 0 or turn.role == "user") and is_message and is_brief
+    if not (is_text and turn.paths[0][0] in ("messages", "input")):
+        return False
+    if turn.role == "user":
+        return index == asked - 1
+    is_known = turn.run is not None and not turn.run.guessed
+    return 0 < index < asked and is_known and characters(joined(parts)) <= _LEAD
 
 
 def _opened_by(turn: Turn, before: tuple[Part, ...], run: Run, after: tuple[Part, ...]) -> Turn:
@@ -137,11 +192,11 @@ def said(answer: str) -> str:
 
 
 def fits(kept: Conversation, chat: Chat) -> bool:
-    """Tell whether the history has the user's words as they were, and in as many parts."""
+    """Tell whether the history has the user's words as they were."""
     turns = chat.prompt.turns
-    if any(_shape(turn) != _shape(turns[index]) for index, turn in kept.turns.items()):
+    if not all(_can_replace(turn, turns[index]) for index, turn in kept.turns.items()):
         return False
-    question = joined(words_of(turns[kept.asked].before))
+    question = _lines(turns[kept.asked].before)
     if isinstance(question, Hashed):
         return True
     if kept.is_bare:
@@ -149,9 +204,38 @@ def fits(kept: Conversation, chat: Chat) -> bool:
     return _is_in_template(question.strip(), kept.words, chat.words())
 
 
-def _shape(turn: Turn) -> tuple[int, list[Opaque]]:
-    others = [part for part in (*turn.before, *turn.after) if isinstance(part, Opaque)]
-    return len(turn.paths), others
+def _lines(parts: Sequence[Part]) -> str:
+    """Return the words, with each text part on a line of its own."""
+    return joined(words_of(tuple("\n" if part is Mark.BREAK else part for part in parts)))
+
+
+def _can_replace(kept: Turn, present: Turn) -> bool:
+    """It needs as many text parts, or a plain string, for which a list of parts can stand."""
+    others, theirs = (
+        [part for part in (*turn.before, *turn.after) if isinstance(part, Opaque)]
+        for turn in (kept, present)
+    )
+    is_string = [path[-1] for path in present.paths] == ["content"]
+    return others == theirs and (is_string or _part_count(kept) == len(present.paths))
+
+
+def _part_count(turn: Turn) -> int:
+    return turn_parts(turn).count(Mark.BREAK) + 1 if turn.paths else 0
+
+
+def endings(words: str) -> set[str]:
+    """Return each line that may end the question in those words, as a history would have it."""
+    lines = list(filter(None, map(str.strip, words.split("\n"))))
+    ends = {*lines[:_LINES], *lines[-_LINES:]}
+    return ends | {line[lead.end() :] for line in ends if (lead := _LINE_LEAD.match(line))}
+
+
+def last_line(turn: Turn) -> str:
+    return _lines(turn.before).strip().rpartition("\n")[2].strip()
+
+
+def around_documents(turn: Turn) -> str:
+    return _lines((*turn.before, "\n", *turn.after))
 
 
 def _is_in_template(question: str, then: str, now: str) -> bool:
@@ -198,7 +282,7 @@ def extended(chat: Chat, kept: Conversation) -> Transcript:
     runs = kept.runs()
     last = max(runs)
     is_unchanged = _own(runs[last]) == _own(chat.run) and not runs[last].choice.cuts
-    if chat.question and is_unchanged:
+    if chat.question and is_unchanged and not prompt.dropped:
         del runs[last]
         turns[chat.asked] = prompt.turns[chat.asked]._replace(
             before=chat.question, run=None, after=()
@@ -236,7 +320,7 @@ def _not_retrieved(run: Run) -> Run:
     return run._replace(documents=tuple(each._replace(added=True) for each in run.documents))
 
 
-def conversation_of(chat: Chat, sent: Transcript) -> Conversation | None:
+def conversation_of(name: bytes, chat: Chat, sent: Transcript) -> Conversation | None:
     """Return what to keep of a prompt. One with the client's labels cannot be sent again."""
     if len(sent.turns) != len(chat.prompt.turns):
         return None
@@ -250,5 +334,4 @@ def conversation_of(chat: Chat, sent: Transcript) -> Conversation | None:
             turns[index] = turn._replace(run=turn.run.choose(layout=Layout.AS_SENT))
         elif index == chat.asked or turn.before != chat.prompt.turns[index].before:
             turns[index] = turn
-    name = chat.prompt.turns[chat.asked].name
     return Conversation(name, turns, chat.asked, chat.words(), chat.question is not None)

@@ -65,9 +65,9 @@ class Gate:
         if not all(self._fits(each, run) for each in passage.documents):
             return False
         cached = Earlier([passage.documents])
+        own = [each.documents for _, each in self._prompt.runs()]
         is_repeated = any(map(cached.has, run.documents))
-        context = self._prompt.context
-        return not (is_repeated or self._versions.outdate(context, cached, run.documents))
+        return not (is_repeated or self._versions.outdate(self._prompt.context, cached, own))
 
     def _may_grow(self, run: Run) -> bool:
         """Nothing else in the request may count, list or cite the documents by their places."""

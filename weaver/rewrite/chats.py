@@ -1,9 +1,10 @@
 """Decides, for `append_only`, whether a prompt extends its chat's last one or starts afresh."""
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
-from weaver.formats.transcript import Transcript, Turn
+from weaver.formats.transcript import Transcript, Turn, words_of
 from weaver.formats.usage import Counts
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite import appending
@@ -15,11 +16,15 @@ from weaver.rewrite.planning import MARGIN, Held
 from weaver.rewrite.recall import Allowed, named
 from weaver.rewrite.references import shorten
 from weaver.rewrite.simulation import Length, TokenFit
-from weaver.rewrite.text import joined, turn_parts
+from weaver.rewrite.text import characters, joined, turn_parts
 
 _MESSAGE_TOKENS = 5
+_MOST_CHARACTERS = 4.5
+"""In a token, whatever the engine has counted, since some leave out what was cached."""
 _ANSWERS = 16
 """How many of a history's latest answers are looked up."""
+_PRIOR = 1000.0, 150.0
+"""Until chats show otherwise, a kept document comes back often enough to be worth a try."""
 _MEMORY = 0.98
 """The weight that earlier chats keep, in the running means."""
 
@@ -35,6 +40,11 @@ class Thread(NamedTuple):
     verdict: str = "new"
     """`extended`, or else why it is not."""
 
+    @property
+    def name(self) -> bytes:
+        """Stands for the prompt that is sent."""
+        return digest(self.chat.prompt.turns[self.chat.asked].name, self.kept and self.kept.name)
+
 
 class Chats:
     """It is safe to share."""
@@ -47,20 +57,22 @@ class Chats:
         self._reported = Recent[int](16_384)  # a kept prompt's length, as the engine counted it
         self._holds_answers = Recent[bool]()  # by model and options
         self._evicted = 0.0  # the share of chats, between their turns
-        self._lacked = self._returned = 0.0  # tokens of kept documents
+        self._lacked, self._returned = _PRIOR  # tokens of kept documents
 
     def find(self, came: Transcript, allowed: Allowed) -> Thread | None:
         """Return None for a request whose documents stay as the other steps would have them."""
         chat = None if allowed.reader is None or allowed.off else appending.chat_of(came)
         if chat is None or (chat.run.labelled and (allowed.labels_stay or allowed.has_tools)):
             return None
-        self._versions.see(came.context, chat.run.documents)
+        if chat.question is not None and not allowed.relocates:
+            return None
+        for _, run in came.runs():
+            self._versions.see(came.context, run.documents)
         chat = chat._replace(prompt=named(chat.prompt))
         thread = Thread(chat, allowed.reader, self._kept.lease())
         entry = self._latest(thread)
         if entry is None:
-            precedes_thinking = chat.question is not None and _is_bound(chat)
-            return None if precedes_thinking else thread
+            return thread
         return thread._replace(kept=entry.conversation, lease=entry.lease)
 
     def extend(
@@ -71,8 +83,8 @@ class Chats:
         gain: float,
         held_of: Callable[[Transcript, int], Held],
     ) -> tuple[Thread, Transcript | None]:
-        """Take the thread's prompt with its choices. `gain` is the share of its documents that would
-        hit if they came first, and `held_of` tells what the engine has before a turn.
+        """Take the thread's prompt with its choices. `gain` is the share of its documents that
+        would hit if they came first, and `held_of` tells what the engine has before a turn.
         """
         kept = thread.kept
         if kept is None:
@@ -93,7 +105,7 @@ class Chats:
         engine is expected to hold for the next turn.
         """
         answer = appending.said(theirs), appending.said(own)
-        conversation = appending.conversation_of(thread.chat, sent)
+        conversation = appending.conversation_of(thread.name, thread.chat, sent)
         if conversation and answer[0]:
             name = _name(thread, thread.chat.asked, answer[0])
             self._kept.put(name, conversation._replace(answer=answer), thread.lease)
@@ -101,13 +113,25 @@ class Chats:
             return sent
         return sent._replace(turns=(*sent.turns, Turn("assistant", (own,))))
 
+    def not_kept(self, came: Transcript, reader: Hashable) -> None:
+        """Take a request of which nothing is kept. If several people share the reader's name, its
+        next turn must not be taken for that of another, who asked the same and had documents.
+        """
+        users = [n for n, turn in enumerate(came.turns) if turn.role == "user"]
+        if not users:
+            return
+        turn = came.turns[users[-1]]
+        around = appending.endings(appending.around_documents(turn)) if turn.run else ()
+        for question in around or [appending.last_line(turn)]:
+            self._kept.mark(_rival(came, users[-1], reader, question))
+
     def observe(self, thread: Thread, usage: Counts) -> None:
         """Learn whether an answer stays cached. It does not if the chat template drops the model's
         reasoning from a history, nor on an API that caches only prompts.
         """
         chat, kept = thread.chat, thread.kept
         if usage.prompt:
-            self._reported.put(chat.prompt.turns[chat.asked].name, usage.prompt)
+            self._reported.put(thread.name, usage.prompt)
         last = kept and self._reported.get(kept.name)
         if not (kept and last) or usage.cached is None:
             return
@@ -123,7 +147,9 @@ class Chats:
         for _, (asked, answer) in zip(range(_ANSWERS), answers, strict=False):
             entry = self._kept.get(_name(thread, asked, answer))
             if entry and appending.fits(entry.conversation, chat):
-                return entry
+                question = appending.last_line(chat.prompt.turns[asked])
+                rival = _rival(chat.prompt, asked, thread.reader, question)
+                return None if self._kept.is_marked(rival) else entry
         return None
 
     def _why_not_right(self, chat: Chat, kept: Conversation, allowed: Allowed) -> str:
@@ -131,7 +157,8 @@ class Chats:
         is_barred = allowed.labels_stay or allowed.has_tools
         if (is_labelled and is_barred) or appending.has_label_of(kept, chat.prompt):
             return "labels"
-        if self._versions.outdate(chat.prompt.context, kept.earlier(), chat.run.documents):
+        retrievals = [run.documents for _, run in chat.prompt.runs()]
+        if self._versions.outdate(chat.prompt.context, kept.earlier(), retrievals):
             return "version"
         return ""
 
@@ -144,7 +171,8 @@ class Chats:
         total = tools + sum(lengths)
         counted = self._reported.get(kept.name)
         uncounted = sum(lengths[kept.asked + 1 :]) if counted else total
-        if (counted or 0) + MARGIN * uncounted > room:
+        least = sum(characters(joined(turn_parts(turn))) for turn in sent.turns) / _MOST_CHARACTERS
+        if max((counted or 0) + MARGIN * uncounted, least) > room:
             return "window"
         if _is_bound(chat):  # which would lose its thinking otherwise
             return ""
@@ -153,15 +181,19 @@ class Chats:
         cached = held.share * (tools + sum(lengths[: chat.asked]))
         is_evicted = cached < (tools + sum(lengths[: kept.asked + 1])) / 2
         self._evicted = _MEMORY * self._evicted + (1 - _MEMORY) * is_evicted
+        if self._holds_answers.get(sent.start) is None and not is_evicted:  # only a try can tell
+            cached += self._tokens(kept.answer[1])
         lacked, returned = kept.earlier().returning(chat.run.documents)
         self._lacked = _MEMORY * self._lacked + lacked
         self._returned = _MEMORY * self._returned + returned
 
         # An added token may be wanted again. But where chats are evicted, it takes another's room.
         added = max(sum(lengths) - sum(own), 0)
-        price = self._state.settings.cost.expected
+        settings = self._state.settings
+        answer = max(settings.answer_tokens, self._tokens(kept.answer[1]))
+        price = replace(settings.cost, answer=settings.decode_price * answer).expected
         cost = price(total, cached, held.trust)
-        cost += added * (self._evicted - self._returned / max(self._lacked, 1))
+        cost += added * (self._evicted - self._returned / max(self._lacked, 1e-9))
         users = [n for n, turn in enumerate(sent.turns[: chat.asked]) if turn.role == "user"]
         history_first = sum(own[: users[-1]]) * (not is_evicted)
         documents_first = sum(own[: users[0]]) + gain * own[chat.asked]
@@ -180,6 +212,13 @@ def _name(thread: Thread, asked: int, answer: str) -> bytes:
     prompt = thread.chat.prompt
     before = prompt.turns[asked - 1].name if asked else prompt.context
     return digest("kept", thread.reader, before, text=answer)
+
+
+def _rival(prompt: Transcript, asked: int, reader: Hashable, question: str) -> bytes:
+    """Name a question by its last line, and by the answer before it."""
+    answers = (turn for turn in reversed(prompt.turns[:asked]) if turn.role == "assistant")
+    before = next((joined(words_of(turn.before)) for turn in answers), "")
+    return digest("not kept", prompt.context, reader, question, text=before)
 
 
 def _is_bound(chat: Chat) -> bool:

@@ -70,35 +70,43 @@ class Versions:
         self._pairs = Recent[Pairs](1024)
         self._shared = Recent[bool]()  # kinds of name that several documents have had at once
         self._retrievals = Recent[tuple[int, ...]](32_768)  # the latest that had each text
+        self._outdated = Recent[bool](32_768)  # until each is retrieved again
 
     def see(self, context: bytes, documents: Documents) -> None:
         keys = [hash((context, each.text)) for each in documents]
         retrieval = hash(frozenset(keys))
         for key in keys:
+            if self._outdated.get(key):
+                self._outdated.put(key, False)
             known = self._retrievals.get(key) or ()
             if retrieval not in known:
                 self._retrievals.put(key, (*known[1 - _RETRIEVALS :], retrieval))
 
-    def outdate(self, context: bytes, earlier: Earlier, documents: Documents) -> bool:
-        """`context` stands for the application."""
-        kinds = self._naming(context, [*earlier.retrievals, documents])
-        present = {each.text for each in documents}
+    def outdate(self, context: bytes, earlier: Earlier, retrievals: Sequence[Documents]) -> bool:
+        """Take all of a request's own. `context` stands for the application."""
+        present = {each.text for documents in retrievals for each in documents}
         gone = {
-            old.text: (old, retrieval)
-            for retrieval in earlier.retrievals
-            for old in retrieval
+            old.text: (old, olds)
+            for olds in earlier.retrievals
+            for old in olds
             if old.text not in present
         }
-        arrivals = [each for each in documents if not earlier.has(each)]
+        if any(self._outdated.get(hash((context, text))) for text in gone):
+            return True
+        arrivals = [(new, news) for news in retrievals for new in news if not earlier.has(new)]
         if len(gone) * len(arrivals) > _COMPARISONS:
             return True
-        similar = (
-            (old, new)
-            for old, retrieval in gone.values()
-            for new in arrivals
-            if _share_a_name(old, new, kinds) or self._are_alike(old, retrieval, new, documents)
-        )
-        return not all(self._have_met(context, *pair) for pair in similar)
+        kinds = self._naming(context, [*earlier.retrievals, *retrievals])
+        outdated = {
+            old.text
+            for old, olds in gone.values()
+            for new, news in arrivals
+            if _share_a_name(old, new, kinds) or self._are_alike(old, olds, new, news)
+            if not self._have_met(context, old, new)
+        }
+        for text in outdated:
+            self._outdated.put(hash((context, text)), True)
+        return bool(outdated)
 
     def names(self, context: bytes, documents: Documents) -> list[str | None]:
         """Return the name that stands for each document in all its versions, if there is one."""
@@ -113,7 +121,7 @@ class Versions:
                 continue
             if any(_has_namesakes(documents, kind) for documents in retrievals):
                 self._shared.put((context, kind), True)
-            else:
+            elif kind == "title" or len({d.heading for each in retrievals for d in each}) > 1:
                 kinds.append(kind)
         return kinds
 

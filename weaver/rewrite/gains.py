@@ -19,7 +19,7 @@ class Gain(NamedTuple):
     """What these documents hit, or the usual share of them if that is more: documents that miss
     now are the prefix of later requests."""
     least: float
-    """The smaller of those two, as a share of the documents."""
+    """The smaller of those two, as a share of the documents; or 0, until the mean is known."""
     context: bytes
     mean: tuple[float, int]  # the usual share, and the requests that it covers, with this one
     planner: Planner
@@ -49,7 +49,8 @@ class Gains:
         count = min(count + 1, _WINDOW)
         updated = mean + (hit / max(request.tokens, 1) - mean) / count
         least, most = sorted((hit, mean * request.tokens))
-        return Gain(most, least / max(request.tokens, 1), context, (updated, count), planner, decision)
+        share = least / max(request.tokens, 1) if count > _WINDOW / 4 else 0
+        return Gain(most, share, context, (updated, count), planner, decision)
 
     def record(self, gain: Gain) -> None:
         gain.planner.record(gain.decision)

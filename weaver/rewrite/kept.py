@@ -88,6 +88,12 @@ class Kept:
             if is_alone and fits and lease.era == self._state.erasures.count:
                 self._entries[name] = entry
 
+    def mark(self, name: bytes) -> None:
+        self._memory.keep(name, _SEVERAL)
+
+    def is_marked(self, name: bytes) -> bool:
+        return self._memory.get(name) == _SEVERAL
+
     def sweep(self) -> None:
         schedule = self._items.schedule
         is_off = schedule is not None and schedule.phase().aside == "off_file"

@@ -132,7 +132,11 @@ class Labels:
         theirs = {each.own_label: each.label for each in documents if not each.added}
         kept = set(_kept(prompt))
         ranks = kept.union(theirs.values())
-        titles = {each.own_label: _title(each, ranks) for each in documents}
+        again = {(each.text, each.heading): each.label for each in documents if not each.added}
+        titles = {
+            each.own_label: again.get((each.text, each.heading)) or _title(each, ranks)
+            for each in documents
+        }
         return cls(titles | theirs, kept)
 
     def __bool__(self) -> bool:

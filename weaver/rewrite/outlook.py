@@ -1,21 +1,17 @@
 """Follows chats by hashes alone, to tell what `append_only` would save on them."""
 
-import re
 import secrets
 from typing import NamedTuple
 
 from weaver.core.cost import Cost
 from weaver.formats.transcript import Transcript, words_of
-from weaver.rewrite.appending import chat_of
+from weaver.rewrite.appending import chat_of, endings, last_line
 from weaver.rewrite.memory import Recent
 from weaver.rewrite.text import joined, tokens
 from weaver.support.threads import ForkSafeLock
 
 TURNS = 50
 """Follow-ups that one estimate covers."""
-_LINES = 6
-"""At each end of a turn, of which one is taken to end the question."""
-_LEAD = re.compile(r"[^:\n]{1,24}:\s*")
 _POINTER_TOKENS = 12
 _WORTH = 0.9
 """The share of today's cost under which it is worth telling."""
@@ -51,13 +47,13 @@ class Outlook:
         users = [n for n, turn in enumerate(turns[: chat.asked]) if turn.role == "user"]
         last = None
         if users:
-            lines = joined(words_of(turns[users[-1]].before)).strip().rsplit("\n", 1)
-            last = self._chats.get((_before(chat.prompt, users[-1]), hash(lines[-1].strip())))
+            line = last_line(turns[users[-1]])
+            last = self._chats.get((_before(chat.prompt, users[-1]), hash(line)))
         lengths = {hash(each.text): tokens(each.text) for each in chat.run.documents}
         known = last.lengths if last else {}
         followed = Followed(last.chat if last else secrets.token_bytes(8), known | lengths)
         before = _before(chat.prompt, chat.asked)
-        for line in _endings(chat.words()):
+        for line in endings(chat.words()):
             self._chats.put((before, hash(line)), followed)
         if last is None:
             return followed.chat, 0, 0
@@ -89,9 +85,3 @@ def _before(prompt: Transcript, asked: int) -> int:
     answers = (turn for turn in reversed(prompt.turns[:asked]) if turn.role == "assistant")
     last = next(answers, None)
     return hash((prompt.context, last and joined(words_of(last.before))))
-
-
-def _endings(words: str) -> set[str]:
-    lines = list(filter(None, map(str.strip, words.split("\n"))))
-    ends = {*lines[:_LINES], *lines[-_LINES:]}
-    return ends | {line[lead.end() :] for line in ends if (lead := _LEAD.match(line))}

@@ -140,6 +140,7 @@ class Planning:
         trim = trim._replace(ties=_ties(run, units))
         gate = None
         if allowed.bridges:
+            self._versions.see(prompt.context, run.documents)
             names = self._versions.names(prompt.context, run.documents)
             chunks = bridging.passages(chunks, units, run, names)
             gate = bridging.Gate(prompt, index, self._versions, allowed.has_tools)

@@ -24,6 +24,8 @@ class Allowed(NamedTuple):
     """Why labelled documents must keep the client's labels and order, if they must."""
     reader: Hashable = None
     """For `append_only`: whom the request is for. Only they are sent its documents again."""
+    relocates: bool = True
+    """Whether documents may leave another message for the user's, to be kept there."""
     bridges: bool = False
     has_tools: bool = False
     room: int = 0

@@ -76,6 +76,9 @@ def _values(turn: Turn, olds: list[Any]) -> list[Any]:
         return [_blocks(texts[0], olds[0])]
     if turn.first_document is not None:
         return _blocks(texts[0], olds)
+    if len(texts) > len(olds) == 1:  # a kept turn, which the history has as one string
+        kind = "input_text" if turn.paths[0][0] == "input" else "text"
+        return [[{"type": kind, "text": text} for text in texts]]
     return [json.loads(texts[0])] if turn.listed else texts
 
 

@@ -125,6 +125,9 @@ class Steps:
         if rewritten.thread:
             self._chats.observe(rewritten.thread, usage)
 
+    def not_kept(self, came: Transcript, reader: Hashable) -> None:
+        self._chats.not_kept(came, reader)
+
     def forget(self) -> None:
         """Remove every document that is kept, here and in the workers that share the store."""
         self._items.planner.forget(EVERYTHING)
