@@ -39,6 +39,7 @@ MAMBA = FULL | {
     "mamba_cache_mode": "align",
     "mamba_ssm_cache_dtype": "float32",
 }
+NEWER_MAMBA = {name: value for name, value in MAMBA.items() if name != "mamba_cache_mode"}
 GEMMA = {"sliding_window": 1024, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
 
 
@@ -94,6 +95,8 @@ def settings_at(url, **given):
             {"layers": "sliding", "sliding_window": 512, "retention": 1024},
         ),
         (MAMBA, {"layers": "mamba", "layer_ratio": 3, "retention": 0}),
+        (NEWER_MAMBA, {"layers": "mamba", "layer_ratio": 3, "retention": 0}),
+        (NEWER_MAMBA | {"enable_prefix_caching": "False"}, {"layers": "full"}),
         *((SLIDING | {"kv_cache_max_concurrency": n}, {}) for n in ("None", "0", "nan", "1e-320")),
         ({}, {}),
     ],

@@ -55,6 +55,17 @@ def named(server):
     return [headers[HEADER] for headers, body in server.seen if "max_tokens" in body]
 
 
+def test_sglangs_ranks_are_replicas_too(stack, caplog):
+    routes = standin.sglang()
+    routes["/server_info"][1]["dp_size"] = 2
+    client = proxy(stack, (server := stack.enter_context(standin.serving(routes))).url)
+    for names in ("ab", "cd", "dc", "ba"):
+        ask(client, names)
+    assert named(server) in ([*"0110"], [*"1001"])
+    client.post("/v1/responses", json={"input": tagged(map(passage, "ab"))})
+    assert "ignores" not in caplog.text
+
+
 def test_a_request_goes_to_the_rank_that_has_its_chunks(stack):
     client = proxy(stack, (server := engine(stack, 2)).url)
     for names in ("ab", "cd", "dc", "dce", "ba", ""):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from weaver.engines import layers
 from weaver.engines.http import Connection
@@ -18,6 +18,15 @@ class VllmServer(Server):
         "reports": "--enable-prompt-tokens-details",
         "block": "--block-size",
     }
+
+    @property
+    def ignores_rank_on_responses(self) -> bool:
+        release = re.match(r"0\.(\d+)", self.version or "0.0")
+        return release is not None and int(release[1]) < 36
+
+    @staticmethod
+    def count_ranks(connection: Connection) -> int:
+        return len(cache_configs(connection))
 
     def _describe(self) -> None:
         configs = cache_configs(self.http) or [{}]
@@ -54,16 +63,25 @@ class SglangServer(Server):
         "block": "--page-size",
     }
 
+    @staticmethod
+    def count_ranks(connection: Connection) -> int:
+        return size(_server_info(connection).get("dp_size")) or 0
+
     def _describe(self) -> None:
-        info = json.loads(
-            self.http.find("server_info") or self.http.find("get_server_info") or "{}"
-        )
+        info = _server_info(self.http)
+        self.ranks = size(info.get("dp_size")) or 1
         self.version = info.get("version")
         self.block_size = size(info.get("page_size"))
         self.cache_tokens = size(info.get("max_total_num_tokens"))
         self.window = self.window or size(info.get("context_length"))
         if "disable_radix_cache" in info:
             self.caching = not info["disable_radix_cache"]
+
+
+def _server_info(connection: Connection) -> dict[str, Any]:
+    with connection.explained():
+        told = connection.find("server_info") or connection.find("get_server_info") or "{}"
+        return dict(json.loads(told))
 
 
 _OWNERS = {"vllm": VllmServer, "sglang": SglangServer, "llamacpp": LlamaCppServer}

@@ -13,7 +13,8 @@ from weaver.engines.events import Event
 
 MAX_OFFLOADED = 1 << 18
 """Offloaded blocks that are followed. Past that, the oldest count as gone."""
-_GPU, _TIERS = "GPU", ("GPU", "CPU", "STORAGE")
+_GPU, _TIERS = "GPU", ("GPU", "CPU", "STORAGE", "CPU_PINNED", "DISK", "EXTERNAL")
+"""The last three are SGLang's."""
 
 
 @dataclass(slots=True, eq=False)
@@ -112,7 +113,8 @@ class Holdings:
                 return []
             self._hold(_GPU, above, block, 1)
         adapter = event.get("lora_name") or event.get("lora_id")
-        extras = event.get("extra_keys") or [(adapter,) if adapter else ()]
+        salt = event.get("cache_salt") if above is None else None  # SGLang has it in every event
+        extras = event.get("extra_keys") or [tuple(filter(None, (adapter, salt)))]
         keys = list(_chain(block.key if block else 0, contents, extras))
         for name, key, content in zip(names, keys, contents, strict=True):
             block = Block(key, block.depth + 1 if block else 1, content, block)

@@ -39,7 +39,10 @@ def from_engine(
     if abs(fit * full - round(fit * full)) < 1e-6 and abs(others) < full / 10:
         others = 0  # some rank has just that many blocks, though their mean is a little more
     found: dict[str, Any]
-    if _number(labels.get("mamba_block_size")) and labels.get("mamba_cache_mode") == "align":
+    is_caching = labels.get("enable_prefix_caching") != "False"
+    # From 0.35 on there is only this mode, and no label for it.
+    mode = labels.get("mamba_cache_mode", "align" if is_caching else "none")
+    if _number(labels.get("mamba_block_size")) and mode == "align":
         found = {"layers": "mamba", "layer_ratio": _ratio(others // 2)} | _from_config(model)
     elif 0 < (everywhere := _number(labels.get("sliding_window"))) < longest:
         found = {"layers": "sliding", "sliding_window": math.ceil(everywhere)}

@@ -40,6 +40,10 @@ class Server(Engine):
         self._paused_until = 0.0
         self._describe()
 
+    @property
+    def ignores_rank_on_responses(self) -> bool:
+        return False
+
     def count(self, text: str) -> int:
         if self.tokenizes and time.monotonic() >= self._paused_until:
             try:
@@ -76,6 +80,11 @@ class Server(Engine):
             events = self.http.events(f"{self.http.api}/chat/completions", body, pinned)
             yield from timed(self.http.name, Chat(), events, whole=True)
         self._paused_until = 0
+
+    @staticmethod
+    def count_ranks(connection: Connection) -> int:
+        """Ask a server of this kind for its data-parallel ranks, as they are now."""
+        return 1
 
     def close(self) -> None:
         self.http.close()

@@ -13,6 +13,7 @@ _PLAIN = {"tool_choice": ("auto", {"type": "auto"}), "response_format": ({"type"
 _TOKENIZED = (
     *("model", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("add_special_tokens", "mm_processor_kwargs", "media_io_kwargs"),
+    *("response_format", "reasoning_effort", "documents"),
 )
 
 
@@ -27,7 +28,7 @@ def options(body: Mapping[str, Any]) -> dict[str, Any]:
 def for_tokenize(body: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields with which vLLM's /tokenize renders a chat request as its chat route does.
 
-    It ignores the effort and the documents, unless they stand among the template's arguments.
+    Before 0.36 it ignores the effort and the documents, unless they are the template's arguments.
     """
     fields = {name: body[name] for name in _TOKENIZED if body.get(name) is not None}
     own = body.get("chat_template_kwargs")

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from weaver.engines.discovery import cache_configs
 from weaver.engines.http import Connection
 from weaver.engines.protocol import EngineError
 from weaver.runtime import Runtime
@@ -24,11 +23,13 @@ class RankCheck:
         self._warned = self.agrees = False
 
     def named(self, rank: str, path: str) -> str:
-        if self.agrees and not self._warned and path.endswith("/responses"):
+        server = self._runtime.lookup.server
+        is_ignored = server and server.ignores_rank_on_responses and path.endswith("/responses")
+        if self.agrees and is_ignored and not self._warned:
             self._warned = True
             logger.warning(
-                "weaver names a data-parallel rank, but vLLM 0.32.0 ignores that on /v1/responses."
-                " With such a release, only the other routes reach the rank that has their chunks."
+                "weaver names a data-parallel rank, but this vLLM ignores that on /v1/responses."
+                " Before 0.36, only the other routes reach the rank that has their chunks."
             )
         return rank if self.agrees else ""
 
@@ -54,6 +55,7 @@ class RankCheck:
     def _count(self) -> int | None:
         try:
             self._connection = self._connection or Connection(self._url)
-            return len(cache_configs(self._connection))
+            server = self._runtime.lookup.server
+            return server.count_ranks(self._connection) if server else None
         except EngineError:
             return None
