@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -11,11 +13,11 @@ from weaver.cli.calibrate import calibrate
 from weaver.cli.demo import demo
 from weaver.cli.doctor import doctor
 from weaver.cli.forget import forget
-from weaver.cli.output import warn
+from weaver.cli.output import say, warn
 from weaver.cli.plan import plan
 from weaver.cli.quality import quality
 from weaver.cli.replay import replay
-from weaver.cli.serve import serve
+from weaver.cli.serve import Grouped, serve
 from weaver.cli.size import size
 from weaver.errors import WeaverError
 
@@ -26,7 +28,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (demo, ask, replay, quality, serve, forget, plan, size, calibrate, doctor):
-    app.command()(command)
+    app.command(cls=Grouped if command is serve else None)(command)
+
+
+def _version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"weaver {metadata.version('rag-weaver')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

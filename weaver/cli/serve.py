@@ -7,39 +7,58 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from weaver.cli import options
+from weaver.cli.logs import start_log
 from weaver.cli.output import warn
 from weaver.errors import WeaverError, require
 from weaver.proxy import create_app
+from weaver.runtime import Runtime
+from weaver.settings import ProxySettings, load, misspelt_variables
+from weaver.support.faults import logger
 
 DRAIN_SECONDS = 300
 _SWITCH_SECONDS = 0.0005
 """While a thread rewrites a large request, the event loop waits so long at each system call."""
-_FOR_THE_APP = (
-    *("upstream", "auto", "preset", "tag", "split", "tenant_header", "store", "route_header"),
-    *("strict_tenants", "layers", "retention", "off_file"),
-    *("public_documents", "judge"),
-    *("tool", "layout", "shadow", "trace", "policy", "scorer", "config"),
-)
-_AS_GIVEN = (
-    *("replicas", "pin", "keep", "excerpt", "whole", "sliding_window", "layer_ratio"),
-    *("offload_tokens", "baseline", "references", "relabel", "holdout", "holdout_seconds"),
-    *("bridge", "verify"),
-)
-"""For these, 0 and false are values."""
+_GROUPS = {
+    "Start with these": "upstream auto port host shadow trace verify config help",
+    "Where the documents are, if not by --auto": "preset tag split tool",
+    "What weaver may change": "layout references relabel excerpt whole scorer keep"
+    " public_documents bridge policy pin",
+    "Measuring, and standing aside": "judge baseline holdout holdout_seconds off_file log_format",
+    "Tenants and workers": "tenant_header strict_tenants store route_header replicas",
+    "The engine's cache, if it does not tell": "layers sliding_window layer_ratio retention"
+    " offload_tokens",
+}
+_SWITCHES = "auto", "shadow", "strict_tenants", "public_documents"
+"""They have no opposite, so one that is not given must leave its variable and the file to count."""
+
+
+class Grouped(TyperCommand):
+    """Its help has the options that most people need first."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows = {param.name: param.get_help_record(ctx) for param in self.get_params(ctx)}
+        for title, names in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([rows[name] for name in names.split()])
 
 
 def serve(
     upstream: Annotated[
         list[str] | None, typer.Option(help="The engine's URL. Repeat it for each replica.")
     ] = None,
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8080,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65_535, help="0 takes a free one. [8080]")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on. [127.0.0.1]")] = None,
+    log_format: Annotated[str | None, typer.Option(help="text or json. [text]")] = None,
     auto: Annotated[
         bool,
         typer.Option("--auto", help="Learn where the documents are, and move them if it pays."),
@@ -129,23 +148,48 @@ def serve(
     config: options.Config = None,
 ) -> None:
     """Run a proxy that reorders the chunks in the prompts that pass through it."""
+    given = {name: value for name, value in locals().items() if value not in ("", [])}
+    given |= {name: given[name] or None for name in _SWITCHES}
     uvicorn = require("uvicorn", "proxy")
-    given = {name: value or None for name, value in locals().items() if name in _FOR_THE_APP}
-    given |= {name: value for name, value in locals().items() if name in _AS_GIVEN}
-    with _listen(host, port) as listener:
+    for message in misspelt_variables():  # since WEAVER_SHADOW_MODE would run live
+        raise WeaverError(message)
+    settings = load(ProxySettings, config, given)
+    start_log(as_json=settings.log_format == "json")
+    with _listen(settings.host, settings.port) as listener:
         address, port = listener.getsockname()[:2]
         own = f"http://{address}:{port}", f"http://localhost:{port}"
-        if any(url.rstrip("/").removesuffix("/v1") in own for url in upstream or ()):
+        if any(url.rstrip("/").removesuffix("/v1") in own for url in settings.upstream):
             raise WeaverError("--upstream is the proxy's own address; choose another --port")
         application = create_app(**given)
-        quiet = {"log_level": "warning", "server_header": False, "ws": "none"}
-        quiet |= {"access_log": False, "proxy_headers": False}
+        quiet = {"log_config": None, "log_level": "warning", "access_log": False}
+        quiet |= {"server_header": False, "proxy_headers": False, "ws": "none"}
         server = uvicorn.Config(application, timeout_graceful_shutdown=DRAIN_SECONDS, **quiet)
-        warn(f"Serving http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        logger.info(_opening(settings, application.state.runtime))
+        tell = logger.info if settings.log_format == "json" else warn
+        tell(f"Serving http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         _forget_at_signal(application.state.forget)
         gc.freeze()  # else each full collection walks every module, while requests wait
         sys.setswitchinterval(_SWITCH_SECONDS)
         uvicorn.Server(server).run([listener])
+
+
+def _opening(settings: ProxySettings, runtime: Runtime) -> str:
+    """Say which weaver stands before which engine, and what it will do."""
+    server = runtime.lookup.server
+    engine = f"{server.title} {server.version or ''}".strip() if server else "an unknown engine"
+    steps = {
+        "learn where the documents are": settings.auto,
+        "reorder documents": True,
+        "give them labels of its own": settings.relabels,
+        "move them ahead where that pays": settings.moves,
+        "keep them in a chat's turns": settings.layout == "append_only",
+        "shorten repeats": settings.shortens,
+        "bridge": runtime.settings.bridge > 0,
+        "cut excerpts": settings.cuts,
+        f"check {100 * settings.verify:g}% of the answers": settings.verify > 0,
+    }
+    does = "change no prompt" if settings.shadow else ", ".join(filter(steps.get, steps))
+    return f"weaver {metadata.version('rag-weaver')}, in front of {engine}. It will {does}."
 
 
 def _forget_at_signal(forget: Callable[[], None]) -> None:

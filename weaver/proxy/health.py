@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import errno
+import math
+import time
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
@@ -24,6 +26,7 @@ class Health:
         self._weaver, self._upstream = weaver, upstream
         self._several = len(upstream.urls) > 1
         self.down: set[str] = set()
+        self._checked = -math.inf
         self._gone: set[str] = set()
         self._ranks = {url: RankCheck(runtime_of(weaver), url) for url in upstream.urls}
         self._waiting: dict[asyncio.Timeout, tuple[str, Callable[[], bool]]] = {}
@@ -53,6 +56,20 @@ class Health:
         """Return the rank that a request for it should name, if any."""
         url, rank = ranks.parts(replica)
         return self._ranks[url].named(rank, path) if url in self._ranks else ""
+
+    async def is_ready(self) -> bool:
+        """Tell whether any upstream is up. A lone one, which may be a hosted API, is checked only
+        now and not all the time.
+        """
+        if not self._several and time.monotonic() >= self._checked + PERIOD:
+            self._checked = time.monotonic()
+            (url,) = self._upstream.urls
+            try:
+                is_well = await self._upstream.check(url) < 500
+            except (aiohttp.ClientError, TimeoutError):
+                is_well = False
+            self.down = set() if is_well else {url}
+        return len(self.down) < len(self._upstream.urls)
 
     async def start(self) -> None:
         await asyncio.gather(*(each.check() for each in self._ranks.values()))

@@ -1,22 +1,22 @@
 """A capped stream on Valkey or Redis, which every worker writes to and applies to its own trees."""
 
 import contextlib
-import re
+import functools
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from weaver.core.changes import Cancelled
 from weaver.core.erasures import EVERYTHING
 from weaver.core.request import Erasure
-from weaver.errors import SettingsError, require
+from weaver.errors import LoggableError
 from weaver.inputs.keys import SharedKeys
 from weaver.settings import Settings
 from weaver.store import entries
+from weaver.store.address import Address
 from weaver.store.base import Receiver, Store
 from weaver.support.faults import Faults
 from weaver.support.threads import Worker
@@ -34,16 +34,8 @@ _UNSENT = "told no other worker of a forget", "the store was closed before it ha
 class ValkeyStore(Store):
     def __init__(self, settings: Settings, length: int, max_age: float, faults: Faults) -> None:
         super().__init__()
-        self._redis, url = require("redis", "fleet"), settings.store
-        try:
-            query = dict(parse_qsl(urlsplit(url).query))
-            self._key = f"weaver:{entries.FORMAT_VERSION}:{query.pop('name', 'default')}"
-            self._url = re.sub("^valkey", "redis", url.partition("?")[0])
-            self._url += f"?{urlencode(query)}" * bool(query)
-            self._connect().connection_pool.make_connection()
-        except (ValueError, TypeError):
-            example = "redis://127.0.0.1:6379"
-            raise SettingsError(f"store: it should be a URL such as {example}") from None
+        self._address = Address(settings.store, STALE)
+        self._key = f"weaver:{entries.FORMAT_VERSION}:{self._address.name}"
         self._length, self._max_age, self._faults = length, max_age, faults
         self._writer, self._reader = Worker(self._write, self._prepare), Worker(self._read)
         self._last, self._rewound = "0", False
@@ -108,25 +100,26 @@ class ValkeyStore(Store):
     def _new_name(self) -> bytes:
         return self._signature + secrets.token_hex(6).encode()
 
-    def _connect(self) -> Any:
-        once = self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0)
-        waits = {"socket_timeout": STALE, "socket_connect_timeout": STALE, "retry": once}
-        return self._redis.Redis.from_url(self._url, protocol=2, **waits)
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Callable[[], Any]]:
+        """Give a function that connects when it is first called, or raises until it can."""
+        with contextlib.ExitStack() as stack:
+            yield functools.cache(
+                lambda: stack.enter_context(contextlib.closing(self._address.connect()))
+            )
 
     def _write(self) -> None:
-        with contextlib.closing(self._connect()) as client:
+        with self._client() as client:
             last = False
             while not last:
                 last = not self._writer.rest(None if self._writable else _RETRY)
                 # A record that fails is dropped. A forget is kept, and follows the records.
                 some = [self._waiting.popleft() for _ in range(len(self._waiting))]
                 forgets = [self._forgets[index] for index in range(len(self._forgets))]
-                batch = client.pipeline(transaction=False)
                 probe = [] if self._writable else [{self._name: entries.encode(Cancelled(0))}]
-                for row in [*some, *_packed(forgets)] or probe:
-                    batch.xadd(self._key, row, maxlen=self._length)
                 try:
-                    batch.execute()
+                    if rows := [*some, *_packed(forgets)] or probe:
+                        self._add(client(), rows)
                 except Exception as error:
                     self._writable = False
                     self._warn(error)
@@ -139,12 +132,18 @@ class ValkeyStore(Store):
         if self._forgets:
             self._faults.note(*_UNSENT)
 
+    def _add(self, client: Any, rows: list[dict[bytes, str]]) -> None:
+        batch = client.pipeline(transaction=False)
+        for row in rows:
+            batch.xadd(self._key, row, maxlen=self._length)
+        batch.execute()
+
     def _read(self) -> None:
-        with contextlib.closing(self._connect()) as client:
+        with self._client() as client:
             broken = True
             while not self._reader.stopped:
                 try:
-                    broken = self._take(client, broken)
+                    broken = self._take(client(), broken)
                 except Exception as error:
                     if not self._reader.stopped:
                         self._warn(error)
@@ -190,7 +189,9 @@ class ValkeyStore(Store):
     def _warn(self, error: Exception) -> None:
         """The client's own words may hold a password."""
         cause = f"the store is not usable ({type(error).__name__})"
-        self._faults.note("plans alone for now", cause)
+        self._faults.note(
+            "plans alone for now", error if isinstance(error, LoggableError) else cause
+        )
 
 
 def _packed(forgets: list[tuple[bytes, str]]) -> Iterator[dict[bytes, str]]:
