@@ -321,9 +321,9 @@ class Exchange:
     def _learn_from(self, refused: Outgoing, words: bytes) -> None:
         """The client's own request has succeeded, so the change was the cause."""
         self._rewriter.take_back(refused)
-        if self._rewriter.shortens_after(self._request, refused):
-            return
         if any(each in words for each in _BOUND):  # that is this conversation's alone
+            return
+        if self._rewriter.shortens_after(self._request, refused):
             return
         subject, pause = self._request.subject, self._rewriter.setbacks.pause
         cause = "the upstream refused a rewritten request, and took the client's own"

@@ -192,7 +192,8 @@ class Rewriter:
         if "excerpts" in stopped:
             came = came.with_runs({index: run.choose(cuts={}) for index, run in came.runs()})
         if allowed.bridges or allowed.reader is not None:
-            allowed = allowed._replace(room=self._windows.room(wire, body, came))
+            room = self._windows.room(wire, body, came)
+            allowed = allowed._replace(room=room, relocates=self._may_relocate(request, came))
         opening = wire.opening_tokens
         rewritten = self._steps.rewrite(came, allowed, request.scope, opening, avoid, phase)
         new, indexes = rendering.render(wire, body, rewritten.prompt)
@@ -231,6 +232,7 @@ class Rewriter:
         self.advice.consider(sent.rewritten.came if sent else came)
         if self._settings.layout == "append_only" and sent and not sent.keeps:
             self.advice.not_kept(came, self._reader(request), reason)
+            self._not_kept(request, came)
         if self._outliner or (self._settings.auto and self._settings.layout != "append_only"):
             came = self._look_ahead(came, sent and sent.decision)
         if self._learner:
@@ -272,7 +274,8 @@ class Rewriter:
     def take_back(self, sent: Outgoing) -> None:
         """The upstream has taken the client's own request in its place."""
         self._steps.take_back(sent.rewritten)
-        if any(turn.loose for turn in sent.rewritten.came.turns):
+        turns = sent.rewritten.prompt.turns
+        if any(turn.loose for turn in turns) and any(turn.added for turn in turns):
             self._binding.put(sent.rewritten.came.context, True)
 
     def shortens_after(self, request: Incoming, refused: Outgoing) -> bool:
@@ -290,6 +293,8 @@ class Rewriter:
 
     def passed(self, request: Incoming) -> None:
         """The upstream has taken a request that has no plan, which the baseline still follows."""
+        if request.came:
+            self._not_kept(request, request.came)
         baseline = self._runtime.baseline
         if baseline and request.came:
             salt = repr(request.body.get("cache_salt"))
@@ -384,6 +389,23 @@ class Rewriter:
             return None
         reader = reader_of(request.body)
         return reader if reader or self._settings.public_documents else None
+
+    def _may_relocate(self, request: Incoming, came: Transcript) -> bool:
+        """A server carries the messages of a stored response forward, and not its instructions."""
+        wire, body = request.wire, request.body
+        is_chained = self._memory.get(digest("chained", came.context)) is not None
+        if is_chained and wire.is_stored(body):
+            return False
+        return self._may_move(wire, body) and not self._binds(request, came)
+
+    def _not_kept(self, request: Incoming, came: Transcript) -> None:
+        if self._settings.layout != "append_only":
+            return
+        reader = reader_of(request.body)
+        if request.reason == "held":
+            self._memory.keep(digest("chained", came.context), ())
+        elif reader and not self._settings.public_documents:
+            self._steps.not_kept(came, reader)
 
     def _look_ahead(self, came: Transcript, decision: Decision | None) -> Transcript:
         """Give it the name of its chat, and say if `append_only` would help."""
