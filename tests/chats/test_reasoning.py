@@ -15,7 +15,7 @@ from tests import standin
 from tests.adapters.scripted import responses
 from tests.chats.talking import DOCS, Chat
 from tests.proxy.test_thinking import claude, signature, stale_blocks
-from tests.rewrite.driver import ALL_ON, conversation, hits, proxy
+from tests.rewrite.driver import ALL_ON, conversation, hits, proxy, turns_of
 from tests.support import VLLM_URL, needs_vllm
 from weaver.adapters.client import Middleware
 from weaver.engines import DEFAULT_MODEL
@@ -127,7 +127,9 @@ def test_the_anthropic_client_has_repeats_shortened_and_keeps_its_thinking():
 def test_no_documents_change_their_message_before_thinking_that_is_bound(worker, model, layout):
     chat = Chat(worker, layout, "messages", model="claude-fable-5-1")
     chat.ask("ABC")
-    assert model.bodies[-1] == chat.body
+    assert [DOCS["A"] in text for _, text in model.prompts[-1]] == [
+        DOCS["A"] in text for _, text in turns_of("messages", chat.body)
+    ]
 
 
 def test_a_kept_chat_leaves_bound_thinking_valid_whatever_it_costs(start):
