@@ -15,6 +15,7 @@ from typing import Any
 from eval import arguments
 from weaver.errors import NothingToGoOn
 from weaver.excerpts.cutter import Cutter
+from weaver.settings import Settings, load
 
 
 def _questions(path: Path) -> Iterator[tuple[dict[str, Any], str, list[str]]]:
@@ -25,8 +26,8 @@ def _questions(path: Path) -> Iterator[tuple[dict[str, Any], str, list[str]]]:
             yield from ((each, paragraph["context"], others) for each in paragraph["qas"])
 
 
-def measure(path: Path, share: float, most: int, translation: Path | None) -> str:
-    rng, cutter, asked = random.Random(0), Cutter(share, None), [*_questions(path)]
+def measure(path: Path, excerpt: Any, most: int, translation: Path | None) -> str:
+    rng, cutter, asked = random.Random(0), Cutter(excerpt, None), [*_questions(path)]
     other = {q["id"]: q["question"] for q, _, _ in _questions(translation)} if translation else {}
     asked = rng.sample(asked, min(most, len(asked)))
     uncut = held = sent = total = 0
@@ -48,14 +49,15 @@ def measure(path: Path, share: float, most: int, translation: Path | None) -> st
 
 def run(args: argparse.Namespace) -> None:
     print("| file | questions | answer kept | text kept | left whole |\n|---|---|---|---|---|")
+    excerpt = load(Settings, None, {"excerpt": args.excerpt}).excerpt
     for path in args.files:
-        print(measure(path, args.excerpt, args.questions, args.questions_from), flush=True)
+        print(measure(path, excerpt, args.questions, args.questions_from), flush=True)
 
 
 def main(given: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--excerpt", type=float, default=0.3)
+    parser.add_argument("--excerpt", default="auto", help="auto, or a share")
     parser.add_argument("--questions", type=arguments.positive, default=1000)
     parser.add_argument("--questions-from", type=Path)
     arguments.run(parser, run, given)

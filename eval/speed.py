@@ -94,16 +94,16 @@ def with_baseline(requests: list[list[int]]) -> None:
 
 def with_excerpts(traces: Iterable[Path]) -> None:
     """This needs real sentences, so it takes the traces whose corpus has text."""
-    print("\n| traffic | whole, µs | `excerpt=0.3`, µs |\n|---|---|---|")
+    print("\n| traffic | whole, µs | `excerpt=0.3`, µs | `auto`, µs |\n|---|---|---|---|")
     for trace in traces:
         corpus = {row["id"]: row.get("text") for _, row in rows(trace.with_name("corpus.jsonl"))}
         asked: list[Any] = [
             (r.get("query"), [corpus[c] for c in r["chunks"]]) for _, r in rows(trace)
         ]
         if all(query and all(found) for query, found in asked):
-            streams = (after(3_000, _asking(Weaver(excerpt=share), asked)) for share in (1, 0.3))
-            plain, cut = map(median, in_turns(*streams))
-            cells = f"{plain:.0f} | {cut:.0f} ({cut / plain:.1f} times)"
+            weavers = Weaver(), Weaver(excerpt=0.3), Weaver(excerpt="auto")
+            streams = (after(3_000, _asking(weaver, asked)) for weaver in weavers)
+            cells = " | ".join(f"{median(times):.0f}" for times in in_turns(*streams))
             print(f"| {trace.parent.name}/{trace.stem} | {cells} |", flush=True)
 
 

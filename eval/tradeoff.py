@@ -1,5 +1,6 @@
 """Saving against evidence kept, for each way to shorten a prompt. It prints a table, and plots it.
 
+The peer must be importable: pip install --no-deps --target .peer headroom-ai==0.42.0
 Every arm gets the same questions, from each set that `eval.evidence` names, and no cache. Weaver's
 arms use the model from `eval.train --left-out` that has not seen the set.
 """
@@ -111,7 +112,7 @@ def _scorer(name: str) -> Callable[[str, list[str]], Sequence[float]]:
 
     @cache
     def scores(query: str, *sentences: str) -> Any:
-        return model.predict([(query, each) for each in sentences], batch_size=8)
+        return model.predict([(query, each) for each in sentences], batch_size=4)
 
     return lambda query, sentences: scores(query, *sentences)
 
@@ -171,7 +172,7 @@ def main(given: Sequence[str] | None = None) -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("left_out", type=Path, metavar="MODELS")
     parser.add_argument("--plot", type=Path, default=Path("excerpts.svg"))
-    parser.add_argument("--questions", type=arguments.positive, default=200, help="of each set")
+    parser.add_argument("--questions", type=arguments.positive, default=150, help="of each set")
     parser.add_argument("--scorer", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     arguments.run(parser, run, given)
 

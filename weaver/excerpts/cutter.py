@@ -165,16 +165,20 @@ def _for_length(chunks: Chunks, chances: Scores) -> Scores:
 
 
 def _best(chunks: Chunks, scores: Scores, room: float) -> Kept:
-    """Fill the room with the passages of the best sentences."""
+    """Fill the room with the best sentences. What the last of them needs may go over it."""
     kept = {rank: set[int]() for rank in scores}
     ranked = sorted(
         (-score, rank, number) for rank, some in scores.items() for number, score in enumerate(some)
     )
-    passages = dict.fromkeys((rank, chunks[rank].passages[number]) for _, rank, number in ranked)
-    for place, (rank, passage) in enumerate(passages):
+    lengths: dict[tuple[int, Passage], int] = {}  # of each passage's best sentence
+    for _, rank, number in ranked:
+        lengths.setdefault((rank, chunks[rank].passages[number]), chunks[rank].tokens[number])
+    for place, ((rank, passage), length) in enumerate(lengths.items()):
+        if place and length > room:  # the best may be a table, and larger than the share
+            continue
         added = _added(chunks[rank], passage, kept[rank])
         tokens = _tokens(chunks[rank], added)
-        if tokens <= room or place == 0:  # the best may be a table, and larger than the share
+        if tokens <= 2 * room or place == 0:
             room -= tokens
             kept[rank] |= added
     return kept
