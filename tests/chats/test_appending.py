@@ -431,3 +431,20 @@ def test_a_users_own_instruction_beside_bare_documents_stays_one(start, form):
         chat.ask(names)
         assert [role for role, text in worker.model.prompts[-1] if own in text] == ["system"]
     assert worker.model.extends()
+
+
+def test_a_long_template_is_sent_once(worker, model):
+    chat = Chat(worker)
+    template = f"### Task:\n{DOCS['O']}\n{DOCS['P']}\n\nSources:\n"
+    chat.layout = lambda found, asked: (RULES, [("user", f"{template}{found}\n\n{asked}")])
+    for names in ("ABC", "CAD", "DBE"):
+        chat.ask(names)
+    assert (model.extends(), model.has("OP")) == (True, "OP")
+    assert re.match(r'\(Follow .*"### Task: OOO .*\)\n\nSources:\n<doc>', model.prompts[-1][-1][1])
+
+
+def test_a_long_question_that_is_asked_again_is_sent_again(worker, model):
+    chat = Chat(worker, "question first")
+    for names in ("ABC", "CAD"):
+        chat.ask(names, f"{DOCS['O']} {DOCS['P']}")
+    assert (model.extends(), model.has("O")) == (True, "OO")

@@ -32,6 +32,8 @@ _INSTRUCTION = 300
 _LINES = 6
 """At each end of a turn, of which one is taken to end the question."""
 _LINE_LEAD = re.compile(r"[^:\n]{1,24}:\s*")
+_LONG_TEMPLATE = 400
+_QUOTED = 40
 _LONGEST_TEMPLATE = 200_000
 _BEFORE_QUESTION = re.compile(r"""(?:\A|[\n:\uff1a>"\]])\s*+\Z""")
 _AFTER_QUESTION = re.compile(r"""[ \t]*+(?:\Z|[\r\n<"])""")
@@ -288,8 +290,27 @@ def extended(chat: Chat, kept: Conversation) -> Transcript:
             before=chat.question, run=None, after=()
         )
     else:
-        turns[chat.asked] = prompt.turns[chat.asked]._replace(run=_continuing(chat.run, kept))
+        turn = _without_template(prompt.turns[chat.asked], kept, prompt.turns[kept.asked])
+        turns[chat.asked] = turn._replace(run=_continuing(chat.run, kept))
     return prompt.with_turns(turns).with_runs({n: _not_retrieved(run) for n, run in runs.items()})
+
+
+def _without_template(turn: Turn, kept: Conversation, asked: Turn) -> Turn:
+    """A long template before the documents becomes a pointer too, but for the lines that lead to
+    them. It is not the user's, since the history's question, `asked`, has come without it.
+    """
+    template = _lines(turn.before)
+    if kept.is_bare or len(turn.before) != 1 or isinstance(template, Hashed):
+        return turn
+    is_repeated = any(each.before == turn.before for each in kept.turns.values())
+    asks_after = _lines(asked.before).strip() in kept.words.removeprefix(template)
+    is_template = kept.words.startswith(template) and asks_after
+    if not (is_template and is_repeated and len(template) >= _LONG_TEMPLATE):
+        return turn
+    lead = template.rpartition("\n\n")[2]
+    opening = " ".join(template[:_QUOTED].split())
+    pointer = f'(Follow the instructions above that begin: "{opening}…")\n\n'
+    return turn._replace(before=(pointer + lead * (len(lead) <= _LEAD),))
 
 
 def _as_written(turn: Turn, theirs: str, own: str) -> Turn:

@@ -187,13 +187,16 @@ class Chats:
         self._lacked = _MEMORY * self._lacked + lacked
         self._returned = _MEMORY * self._returned + returned
 
-        # An added token may be wanted again. But where chats are evicted, it takes another's room.
+        # A kept document may be wanted again. But where chats are evicted, it takes another's room.
         added = max(sum(lengths) - sum(own), 0)
         settings = self._state.settings
         answer = max(settings.answer_tokens, self._tokens(kept.answer[1]))
         price = replace(settings.cost, answer=settings.decode_price * answer).expected
         cost = price(total, cached, held.trust)
-        cost += added * (self._evicted - self._returned / max(self._lacked, 1e-9))
+        absent = kept.earlier().absent_from(chat.run.documents)
+        cost += added * self._evicted - min(absent, added) * self._returned / max(
+            self._lacked, 1e-9
+        )
         users = [n for n, turn in enumerate(sent.turns[: chat.asked]) if turn.role == "user"]
         history_first = sum(own[: users[-1]]) * (not is_evicted)
         documents_first = sum(own[: users[0]]) + gain * own[chat.asked]

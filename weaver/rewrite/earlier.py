@@ -45,6 +45,10 @@ class Earlier:
     def has(self, document: Document) -> bool:
         return document.text in self._texts
 
+    def absent_from(self, documents: Documents) -> int:
+        """Return the tokens of those that a retrieval lacks."""
+        return sum(map(tokens, self._texts.difference(each.text for each in documents)))
+
     def returning(self, documents: Documents) -> tuple[int, int]:
         """Of those that the last retrieval lacked: the tokens of all, and of those in this one."""
         lacked = self._texts.difference(each.text for each in self.retrievals[-1])
