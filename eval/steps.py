@@ -1,6 +1,7 @@
 """What each of the proxy's steps does to a real model's answers and citations.
 
 The engine is llama.cpp, whose grammar holds the model to the form `The answer is "words" [number]`.
+Or else `--engine` names a model of the T5 family, which answers and cannot cite.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -168,17 +170,39 @@ STEPS: dict[str, tuple[Application, Mapping[str, Any]]] = {
     "references": (agent, {"tool": "search", "references": True}),
     "append_only": (chat, BY_ID | {"layout": "append_only"}),
     "auto": (single(FIRST, True), {"auto": True}),
+    "auto_agent": (agent, {"tool": "search", "auto": True}),
 }
+
+
+def served(url: str, messages: list[Json]) -> str:
+    is_judging = messages[0]["role"] != "system"
+    form = {"max_tokens": 3} if is_judging else {"max_tokens": 40, "grammar": GRAMMAR}
+    body = {"messages": messages, "temperature": 0, **form}
+    response = httpx.post(url.rstrip("/") + CHAT, json=body, timeout=600).raise_for_status()
+    return str(response.json()["choices"][0]["message"]["content"])
+
+
+def in_process(name: str) -> Callable[[list[Json]], str]:
+    """It gets the messages' texts, and instructions that have no example."""
+    from eval.reader import Reader
+
+    reader = Reader(name)
+    brief = said("system", "Answer the last question from the documents.")
+
+    def answer(messages: list[Json]) -> str:
+        return reader.answer([[brief if m["role"] == "system" else m for m in messages]])[0]
+
+    return answer
 
 
 class Engine:
     """Stands in front of the model, and asks it only while it has no `script`, and only once."""
 
-    def __init__(self, url: str, log: Path | None) -> None:
+    def __init__(self, engine: str, log: Path | None) -> None:
         self.script = ""
         self.unchanged = ""  # a prompt that needs no answer
         self.prompt = ""  # the latest
-        self._url = url.rstrip("/") + CHAT
+        self._model = partial(served, engine) if "://" in engine else in_process(engine)
         self._log = log
         earlier = rows(log) if log and log.exists() else ()
         self._replies = {row["prompt"]: row["reply"] for _, row in earlier}
@@ -192,11 +216,7 @@ class Engine:
         return {"choices": [{"index": 0, "message": message}]}
 
     def _ask(self, messages: list[Json]) -> None:
-        is_judging = messages[0]["role"] != "system"
-        form = {"max_tokens": 3} if is_judging else {"max_tokens": 40, "grammar": GRAMMAR}
-        body = {"messages": messages, "temperature": 0, **form}
-        response = httpx.post(self._url, json=body, timeout=600).raise_for_status()
-        reply = self._replies[self.prompt] = response.json()["choices"][0]["message"]["content"]
+        reply = self._replies[self.prompt] = self._model(messages)
         if self._log:
             with self._log.open("a", encoding="utf-8") as file:
                 print(json.dumps({"prompt": self.prompt, "reply": reply}), file=file)
@@ -214,7 +234,7 @@ def scores(engine: Engine, step: str, asked: Sequence[Question]) -> Iterator[tup
 
     def score(reply: Json, question: Question, call: Call) -> Score:
         content = reply["choices"][0]["message"]["content"]
-        answer, _, cited = content.removeprefix(OPENING).rpartition(" [")
+        answer, _, cited = content.removeprefix(OPENING).partition(" [")
         return Score(f1(answer, question.answers), cited == f"{call.right}]")
 
     with listening(engine) as url, TestClient(create_app(url, **settings)) as proxy:

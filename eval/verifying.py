@@ -1,6 +1,6 @@
 """`verify` with a real model as reader and judge: on a harsh cut, and on a change of order.
 
-The questions are those of `eval.steps` whose answer is not in the top-ranked passage.
+The questions are those of `eval.steps`. One in five has its answer below the top passage.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def checked(
     with listening(answer) as url, closing(weaver), weaver.wrap(httpx.Client(timeout=600)) as http:
         for place, question in enumerate(asked):
             body = application(question, question)[0].body(place)
-            if place < steps.WARM_UP or not question.gold:
+            if place < steps.WARM_UP or question.gold is None:
                 http.post(url + CHAT, json=body | {"background": True})  # so it is not checked
                 continue
             before = ended(weaver.stats())
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
 def main(given: Sequence[str] | None = None) -> None:
     parser = arguments.with_texts(__doc__, "http://127.0.0.1:8080")
     parser.add_argument("--arm", action="append", choices=ARMS, help="by default, both")
-    parser.add_argument("--checks", type=arguments.positive, default=40, help="at most")
+    parser.add_argument("--checks", type=arguments.positive, default=150, help="at most")
     parser.add_argument("--judge", help="MODULE:FUNCTION; by default the model")
     parser.add_argument("--log", type=Path, help="keeps one model's replies, to resume a run")
     arguments.run(parser, run, given)

@@ -19,7 +19,8 @@ def texts(n, hidden):
     """The third chunk holds the answer. If that is `hidden`, a decoy outscores its sentence."""
     third = f"{FILLER} The code of vault {n} is K{n}. {FILLER}"
     if hidden:
-        third = f"{f'A code guards vault {n}. ' * 8}{FILLER} {FILLER} Enter K{n} there."
+        answer = f"Enter K{n} there, and wait until the green lamp by the handle has come on."
+        third = f"{f'A code guards vault {n}. ' * 8}{FILLER} {answer}"
     return [f"First {n}.", f"Second {n}.", third]
 
 
