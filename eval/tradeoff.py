@@ -172,7 +172,7 @@ def main(given: Sequence[str] | None = None) -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("left_out", type=Path, metavar="MODELS")
     parser.add_argument("--plot", type=Path, default=Path("excerpts.svg"))
-    parser.add_argument("--questions", type=arguments.positive, default=150, help="of each set")
+    parser.add_argument("--questions", type=arguments.positive, default=50, help="of each set")
     parser.add_argument("--scorer", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     arguments.run(parser, run, given)
 

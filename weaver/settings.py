@@ -427,7 +427,7 @@ def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[st
 def misspelt_variables() -> list[str]:
     """Return a message for each WEAVER_* variable that is nearly, but not quite, a setting's."""
     known = [name.upper() for name in ProxySettings.model_fields]
-    messages = []
+    messages: list[str] = []
     for variable in sorted(filter(os.environ.get, os.environ)):
         name = variable.upper().removeprefix("WEAVER_")
         is_ours = variable.upper().startswith("WEAVER_") and not _OTHER_VARIABLES.fullmatch(name)

@@ -152,7 +152,7 @@ def _parts(text: str, lines: list[str]) -> Iterator[_Part]:
             past = next(n for n in range(at + 1, len(lines) + 1) if _ends_prose(lines, n))
         raw = text[offsets[at] : offsets[past]]
         start = offsets[at] + (0 if is_block else len(raw) - len(raw.lstrip()))
-        level = heading and (len(heading[1]) if heading[1] else int(heading[2]))
+        level = int(heading[2] or len(heading[1])) if heading else None
         yield _Part(start, offsets[at] + len(raw.rstrip()), is_block, level)
         at = past
 
