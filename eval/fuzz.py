@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
+from weaver.excerpts.marks import is_json
 from weaver.formats.transcript import Call, Mark, Transcript, Turn
 from weaver.rewrite.finders import PRESETS, Finders, fields, lists
 from weaver.rewrite.finders.finder import Finder, UnclearError
@@ -93,7 +94,7 @@ def breaks_json(chance: random.Random) -> str | None:
     piece = "".join(chance.choices(STRUCTURES, k=chance.randint(1, 8)))
     for text in wrapped(piece):
         for turn in results_with_runs([text]):
-            if turn.run is None or not (turn.run.escaped or lists.is_json(text)):
+            if turn.run is None or not (turn.run.escaped or is_json(text)):
                 continue
             documents = tuple(each._replace(short='"\\\n') for each in turn.run.documents)
             run = turn.run.choose(order=tuple(reversed(range(len(documents)))))
