@@ -16,7 +16,7 @@ from weaver.core.tree import Node
 
 STARTS = 128
 """Nodes from which one search starts: the newest of each chunk, in equal shares."""
-LOSS = 0.1
+LOSS = 0.125
 """What a token that a cut leaves out is charged, since it may hold the answer. So where a bridge
 costs about as much as the cuts that it avoids, the chunks go whole."""
 
