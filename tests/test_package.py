@@ -26,6 +26,7 @@ def test_the_public_names():
         "wrap",
         "stats",
         "collector",
+        "forget",
         "close",
     }
     assert proxy.__all__ == ["create_app"]

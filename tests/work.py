@@ -1,5 +1,6 @@
 """Counts work, so that a test of cost needs no clock."""
 
+import gc
 import sys
 
 
@@ -12,9 +13,11 @@ def lines(call):
         count += event == "line"
         return trace
 
+    gc.disable()  # or the finalizers of earlier tests' objects are counted
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count

@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from tests.proxy.shapes import chat, webui
-from tests.rewrite.driver import AGENTS, WIRES, conversation, hits, proxy, turns_of
+from tests.rewrite.driver import AGENTS, WIRES, answered, conversation, hits, proxy, turns_of
 from tests.support import FIXTURES, json_lines
 from tests.towns import HARBOUR, town
 from weaver.cli import app
@@ -72,6 +72,22 @@ def run(bodies, route="chat", **options):
     return engine.computed
 
 
+def run_as_chats(bodies, **options):
+    """Each chat has a reader, and weaver and the engine see its answers, as `append_only` needs."""
+    engine, send = Engine(), proxy(**{"tool": "search", "relabel": None, **options})
+    bodies = [*bodies]
+    for number, (body, following) in enumerate(zip(bodies, [*bodies[1:], None], strict=True)):
+        sent = send(body | {"user": f"reader {number // 3}"})
+        engine.serve(sent, "chat")
+        if number % 3 < 2:
+            answer = following["messages"][-2]
+            answered(send, answer["content"])
+            computed = engine.computed
+            engine.serve(sent | {"messages": [*sent["messages"], answer]}, "chat")
+            engine.computed = computed  # the answer's tokens were generated, and are now cached
+    return engine.computed
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "trace.jsonl"
@@ -104,7 +120,8 @@ def test_every_step_saves_live_what_the_shadow_run_foretold(path, replay, shape,
     before = run(traffic(shape), shadow=True, trace=path, trace_text=shape in ("chat", "agent"))
     forecast = (report := replay())["forecast"]
     for name, step in forecast["steps"].items():
-        live = 1 - run(traffic(shape), **step["options"]) / before
+        serve = run_as_chats if name == "append_only" else run
+        live = 1 - serve(traffic(shape), **step["options"]) / before
         assert step["saving"] == pytest.approx(live, abs=0.03), name
     assert (forecast["recorded"], forecast["fitted"]) == (True, True)
     assert (forecast["chosen"], report["verdict"]) == (chosen, verdict)
@@ -255,6 +272,7 @@ def test_the_layout_rows_of_the_first_release_give_its_forecast(cli):
     report = json.loads(cli("replay", FIXTURES / "layouts-v1.jsonl", "--json").out)
     steps = {name: step["saving"] for name, step in report["forecast"]["steps"].items()}
     assert report["forecast"]["requests"] == 36
+    assert steps.pop("append_only") > 0  # which that release did not have
     then = {"order": 0.0263, "references": 0.2029, "layout": 0.1985, "layout_references": 0.3767}
     assert steps == pytest.approx(then | {"spares": 0.4875}, abs=0.03)
 

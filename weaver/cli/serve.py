@@ -36,8 +36,6 @@ _GROUPS = {
     "The engine's cache, if it does not tell": "layers sliding_window layer_ratio retention"
     " offload_tokens",
 }
-_SWITCHES = "auto", "shadow", "strict_tenants", "public_documents"
-"""They have no opposite, so one that is not given must leave its variable and the file to count."""
 
 
 class Grouped(TyperCommand):
@@ -51,13 +49,12 @@ class Grouped(TyperCommand):
 
 
 def serve(
+    context: typer.Context,
     upstream: Annotated[
         list[str] | None, typer.Option(help="The engine's URL. Repeat it for each replica.")
     ] = None,
-    port: Annotated[
-        int | None, typer.Option(min=0, max=65_535, help="0 takes a free one. [8080]")
-    ] = None,
-    host: Annotated[str | None, typer.Option(help="The address to listen on. [127.0.0.1]")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8080,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     log_format: Annotated[str | None, typer.Option(help="text or json. [text]")] = None,
     auto: Annotated[
         bool,
@@ -148,8 +145,7 @@ def serve(
     config: options.Config = None,
 ) -> None:
     """Run a proxy that reorders the chunks in the prompts that pass through it."""
-    given = {name: value for name, value in locals().items() if value not in ("", [])}
-    given |= {name: given[name] or None for name in _SWITCHES}
+    given = _typed(context, locals())
     uvicorn = require("uvicorn", "proxy")
     for message in misspelt_variables():  # since WEAVER_SHADOW_MODE would run live
         raise WeaverError(message)
@@ -171,6 +167,13 @@ def serve(
         gc.freeze()  # else each full collection walks every module, while requests wait
         sys.setswitchinterval(_SWITCH_SECONDS)
         uvicorn.Server(server).run([listener])
+
+
+def _typed(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
+    """An option that is not on the command line leaves its variable and the file to count."""
+    sources = {name: context.get_parameter_source(name) for name in values}
+    names = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+    return {name: values[name] for name in names if values[name] not in ("", [])}
 
 
 def _opening(settings: ProxySettings, runtime: Runtime) -> str:

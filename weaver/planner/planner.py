@@ -29,7 +29,8 @@ AT_ONCE = 200
 """Erasures of a list that hold the lock together, and wait for a store together."""
 _SILENT = (
     f"weaver predicts no hits until the engine reports one: {SILENT} in a row were predicted and"
-    " reported as 0. `weaver doctor` looks for the cause."
+    " reported as 0. Perhaps something that varies, such as the question, stands before the chunks"
+    " in your prompt. `weaver doctor` looks for other causes."
 )
 
 

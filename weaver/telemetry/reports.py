@@ -54,7 +54,7 @@ class Reports(Listener):
             self._unused = 0 if self._come_first else self._unused + 1
         is_as_planned = self._come_first and shown >= decision.predicted
         decision.memo["held"] = sys.maxsize if is_as_planned else shown
-        if self._unused < UNUSED or self._warned:
+        if self._unused < UNUSED or self._warned or not reported:  # the planner tells of a 0
             return None
         self._warned = True
         return partial(logger.warning, _NO_HITS)
