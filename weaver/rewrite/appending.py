@@ -2,9 +2,10 @@
 that each prompt extends the last one and its answer.
 """
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple
 
 from weaver.formats.transcript import (
@@ -87,7 +88,7 @@ def chat_of(came: Transcript) -> Chat | None:
     """
     turns = came.turns
     holders = [index for index, _ in came.runs() if turns[index].role != "tool"]
-    asked = max((n for n, turn in enumerate(turns) if turn.role == "user"), default=None)
+    asked = max(user_turns(turns), default=None)
     if len(holders) != 1 or asked is None or any(turn.unclear or turn.listed for turn in turns):
         return None
     (index,) = holders
@@ -176,6 +177,17 @@ def _opened_by(turn: Turn, before: tuple[Part, ...], run: Run, after: tuple[Part
     return turn._replace(before=before, run=run, after=after)
 
 
+def user_turns(turns: Sequence[Turn]) -> list[int]:
+    """Return their indexes."""
+    return [index for index, turn in enumerate(turns) if turn.role == "user"]
+
+
+def answer_before(prompt: Transcript, asked: int) -> str | None:
+    """Return the words of the last answer before that turn, if there is one."""
+    earlier = (turn for turn in reversed(prompt.turns[:asked]) if turn.role == "assistant")
+    return next((joined(words_of(turn.before)) for turn in earlier), None)
+
+
 def answers(prompt: Transcript, asked: int) -> Iterator[tuple[int, str]]:
     """Yield the texts of the history's answers, latest first, each with its question's index."""
     texts: list[str] = []
@@ -261,7 +273,7 @@ def _is_in_template(question: str, then: str, now: str) -> bool:
 
 
 def _shared_start(one: str, other: str) -> int:
-    return sum(takewhile(bool, map(str.__eq__, one, other)))
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
 
 
 def has_label_of(kept: Conversation, prompt: Transcript) -> bool:

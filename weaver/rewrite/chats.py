@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from weaver.formats.transcript import Transcript, Turn, words_of
+from weaver.formats.transcript import Transcript, Turn
 from weaver.formats.usage import Counts
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite import appending
@@ -117,7 +117,7 @@ class Chats:
         """Take a request of which nothing is kept. If several people share the reader's name, its
         next turn must not be taken for that of another, who asked the same and had documents.
         """
-        users = [n for n, turn in enumerate(came.turns) if turn.role == "user"]
+        users = appending.user_turns(came.turns)
         if not users:
             return
         turn = came.turns[users[-1]]
@@ -183,7 +183,8 @@ class Chats:
         self._evicted = _MEMORY * self._evicted + (1 - _MEMORY) * is_evicted
         if self._holds_answers.get(sent.start) is None and not is_evicted:  # only a try can tell
             cached += self._tokens(kept.answer[1])
-        lacked, returned = kept.earlier().returning(chat.run.documents)
+        earlier = kept.earlier()
+        lacked, returned = earlier.returning(chat.run.documents)
         self._lacked = _MEMORY * self._lacked + lacked
         self._returned = _MEMORY * self._returned + returned
 
@@ -193,11 +194,11 @@ class Chats:
         answer = max(settings.answer_tokens, self._tokens(kept.answer[1]))
         price = replace(settings.cost, answer=settings.decode_price * answer).expected
         cost = price(total, cached, held.trust)
-        absent = kept.earlier().absent_from(chat.run.documents)
+        absent = earlier.absent_from(chat.run.documents)
         cost += added * self._evicted - min(absent, added) * self._returned / max(
             self._lacked, 1e-9
         )
-        users = [n for n, turn in enumerate(sent.turns[: chat.asked]) if turn.role == "user"]
+        users = appending.user_turns(sent.turns[: chat.asked])
         history_first = sum(own[: users[-1]]) * (not is_evicted)
         documents_first = sum(own[: users[0]]) + gain * own[chat.asked]
         otherwise = tools + max(history_first, documents_first)
@@ -219,8 +220,7 @@ def _name(thread: Thread, asked: int, answer: str) -> bytes:
 
 def _rival(prompt: Transcript, asked: int, reader: Hashable, question: str) -> bytes:
     """Name a question by its last line, and by the answer before it."""
-    answers = (turn for turn in reversed(prompt.turns[:asked]) if turn.role == "assistant")
-    before = next((joined(words_of(turn.before)) for turn in answers), "")
+    before = appending.answer_before(prompt, asked) or ""
     return digest("not kept", prompt.context, reader, question, text=before)
 
 

@@ -4,10 +4,10 @@ import secrets
 from typing import NamedTuple
 
 from weaver.core.cost import Cost
-from weaver.formats.transcript import Transcript, words_of
-from weaver.rewrite.appending import chat_of, endings, last_line
+from weaver.formats.transcript import Transcript
+from weaver.rewrite.appending import answer_before, chat_of, endings, last_line, user_turns
 from weaver.rewrite.memory import Recent
-from weaver.rewrite.text import joined, tokens
+from weaver.rewrite.text import tokens
 from weaver.support.threads import ForkSafeLock
 
 TURNS = 50
@@ -44,7 +44,7 @@ class Outlook:
         if chat is None:
             return b"", 0, 0
         turns = chat.prompt.turns
-        users = [n for n, turn in enumerate(turns[: chat.asked]) if turn.role == "user"]
+        users = user_turns(turns[: chat.asked])
         last = None
         if users:
             line = last_line(turns[users[-1]])
@@ -82,6 +82,4 @@ class Outlook:
 
 def _before(prompt: Transcript, asked: int) -> int:
     """Stands for the chat as far as that turn."""
-    answers = (turn for turn in reversed(prompt.turns[:asked]) if turn.role == "assistant")
-    last = next(answers, None)
-    return hash((prompt.context, last and joined(words_of(last.before))))
+    return hash((prompt.context, answer_before(prompt, asked)))
