@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from statistics import quantiles
 
 from eval import arguments
-from weaver.rewrite.alarm import HORIZON, Alarm
 from weaver.rewrite.checks import MARGIN
+from weaver.rewrite.verifying import HORIZON, Alarm
 
 NOISES = 0.0, 0.1, 0.2
 """How often a harmless change makes the judge find that two answers disagree."""

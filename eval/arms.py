@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from weaver.engines.protocol import Messages
+from weaver.quality.asking import Saved, key_of
 from weaver.quality.prompts import Question
-from weaver.quality.saved import Saved, key_of
 from weaver.quality.scoring import Paired, exact_match, f1, paired
 from weaver.replay.report import share_saved
 

@@ -12,10 +12,9 @@ from statistics import fmean
 from weaver.cli.output import quiet_models
 from weaver.engines import connect
 from weaver.rag import samples
-from weaver.rag.answer import Answerer
+from weaver.rag.answer import Answerer, Preloaded
 from weaver.rag.comparison import UNAFFECTED
 from weaver.rag.index import Index
-from weaver.rag.preload import Preloaded
 
 QUESTIONS, TOP_K, MAX_TOKENS = 6, 5, 12
 

@@ -12,14 +12,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
-from weaver.excerpts.marks import is_json
+from weaver.excerpts import is_json
 from weaver.formats.transcript import Call, Mark, Transcript, Turn
 from weaver.rewrite.finders import PRESETS, Finders, fields, lists
-from weaver.rewrite.finders.finder import Finder, UnclearError
+from weaver.rewrite.finders.finder import Finder, UnclearError, View
 from weaver.rewrite.finders.runs import with_run
 from weaver.rewrite.finders.split import Split
 from weaver.rewrite.finders.tags import Tags
-from weaver.rewrite.finders.views import View
 from weaver.rewrite.labels import Labels, numbers_in
 from weaver.rewrite.text import joined, turn_parts
 from weaver.settings import ProxySettings

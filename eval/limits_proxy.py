@@ -26,7 +26,7 @@ from weaver.proxy.app import MAX_BODY_BYTES
 from weaver.rewrite.body import MAX_BYTES, MAX_VALUES
 from weaver.rewrite.finders import MAX_ALL_DOCUMENTS
 from weaver.rewrite.rendering import MAX_CHARACTERS
-from weaver.support.offloop import LIGHT
+from weaver.support.threads import LIGHT
 
 MEMORY = 1 << 30
 OPTIONS = "--tag=doc", "--tag=ref@id", "--tool=search", "--references", "--layout=chunks_first"

@@ -18,18 +18,17 @@ import aiohttp
 from weaver import Weaver
 from weaver.api import runtime_of
 from weaver.engines.discovery import discover
-from weaver.engines.http import TIMEOUT
+from weaver.engines.http import TIMEOUT, split_base
 from weaver.engines.protocol import EngineError
 from weaver.engines.server import Server
 from weaver.errors import WeaverError, first_line
 from weaver.formats import read_usage
 from weaver.formats.chat import Chat
-from weaver.formats.streams import EventStream
 from weaver.formats.usage import Counts
+from weaver.formats.wire import EventStream
 from weaver.inputs import tokens
 from weaver.prompt import Prompt, PromptBuilder
 from weaver.rag.comparison import UNAFFECTED
-from weaver.support.urls import split_base
 
 UNCACHED, BASELINE, PEER = "uncached", "retrieval", "contextpilot"
 _UNPLANNED = {"policy": "retrieval", "tokenizer": tokens.estimate}  # so it pays for no tokenizer

@@ -11,7 +11,7 @@ from typing import Any
 
 from eval.savings import share
 from weaver import Chunk, Weaver
-from weaver.core.cost import Cost
+from weaver.core.spec import Cost
 from weaver.rag.comparison import UNAFFECTED
 from weaver.replay.trace import Trace
 

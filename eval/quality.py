@@ -17,7 +17,7 @@ from eval import arguments
 from eval.arms import Answers, Result, summarise
 from eval.reader import Reader
 from weaver.cli.output import quiet_models
-from weaver.excerpts.trees import Trees, shipped
+from weaver.excerpts.features import Trees, shipped
 from weaver.quality.prompts import AS_RETRIEVED, Treatment, build
 from weaver.quality.scoring import Paired
 from weaver.replay.trace import Trace

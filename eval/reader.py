@@ -10,7 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.modeling_outputs import BaseModelOutput
 
 from weaver.engines.protocol import Messages
-from weaver.formats.content import text_of
+from weaver.formats.turns import text_of
 
 MAX_TOKENS = 16
 _LABEL = re.compile(r"^\[\d{6}\] ", re.MULTILINE)

@@ -24,7 +24,7 @@ from weaver.core.cuts import Cuts
 from weaver.errors import NothingToGoOn, require
 from weaver.excerpts import render
 from weaver.excerpts.cutter import PRICE, Cutter
-from weaver.excerpts.trees import Trees
+from weaver.excerpts.features import Trees
 
 AUTO, SHARE, ENCODER = "weaver, auto", "weaver, a share", "weaver, a share by a cross-encoder"
 SMALLER, PEER = "a smaller k", "Headroom's TextCrusher"

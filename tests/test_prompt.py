@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from tests.support import passage
 from weaver import Chunk, Weaver
 from weaver.engines import DEFAULT_MODEL
-from weaver.excerpts.marks import MARK
+from weaver.excerpts import MARK
 from weaver.inputs.tokens import estimate
 from weaver.prompt import PromptBuilder
 

@@ -11,16 +11,14 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from weaver.api import Weaver, runtime_of
 from weaver.errors import LoggableError, SettingsError, check_count
-from weaver.excerpts.marks import MARK
+from weaver.excerpts import MARK
 from weaver.formats import providers
-from weaver.formats.content import Message, blocks, tagged, text_of, unmarked
 from weaver.formats.transcript import Document
+from weaver.formats.turns import Message, blocks, tagged, text_of, unmarked
 from weaver.inputs import tokens
-from weaver.inputs.containers import as_list
-from weaver.inputs.items import Frame
-from weaver.planner.decision import FullPrompt
+from weaver.inputs.items import Frame, as_list
 from weaver.planner.excerpts import Trim, of_questions
-from weaver.planner.plan import Plan, decision_of
+from weaver.planner.plan import FullPrompt, Plan, decision_of
 from weaver.rewrite.earlier import Earlier, Versions
 from weaver.rewrite.labels import Labels, new_label, numbers_in
 from weaver.telemetry.reports import SEEN

@@ -8,9 +8,9 @@ from typing import Any
 from weaver.engines.kv_listener import KvEvents
 from weaver.engines.lookup import ServerLookup
 from weaver.errors import SettingsError, check_count
-from weaver.inputs import scopes, tokens
+from weaver.inputs import tokens
 from weaver.inputs.items import Frame, Reader
-from weaver.inputs.keys import Keys, SharedKeys
+from weaver.inputs.keys import Keys, SharedKeys, salt_of
 from weaver.planner.aside import Schedule
 from weaver.planner.items import ItemPlanner
 from weaver.planner.listener import Listener
@@ -20,11 +20,10 @@ from weaver.store import open_store
 from weaver.store.sharing import Sharing
 from weaver.support.faults import Faults, logger
 from weaver.telemetry.baseline import Baseline
-from weaver.telemetry.experiment import Experiment
 from weaver.telemetry.hints import Hints
 from weaver.telemetry.reports import Reports
 from weaver.telemetry.spans import Spans
-from weaver.telemetry.totals import Totals
+from weaver.telemetry.totals import Experiment, Totals
 from weaver.telemetry.trace import TraceFile
 
 
@@ -84,7 +83,7 @@ class Runtime:
                 "weaver has a store but no salt_key, so the engine shares no scope's cache between"
                 " workers or across a restart. Give them all one WEAVER_SALT_KEY."
             )
-        return None if scope is None else scopes.salt(self._salt_key, scope)
+        return None if scope is None else salt_of(self._salt_key, scope)
 
     def follow(self, given: Settings) -> None:
         """Start afresh with the terms of the hosted model that `given` names."""

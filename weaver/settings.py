@@ -22,8 +22,8 @@ from pydantic import (
     WrapValidator,
 )
 
-from weaver.core.cost import Cost, Rules
 from weaver.core.policies import PolicyName
+from weaver.core.spec import Cost, Rules
 from weaver.errors import SettingsError, WeaverError, first_line
 from weaver.formats.terms import PROVIDERS, Terms, doubt, terms_of
 from weaver.support.encoding import read_text

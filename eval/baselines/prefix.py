@@ -3,7 +3,7 @@
 from eval.baselines.attention import Dense
 from eval.baselines.method import Method, Prefill, Request
 from eval.baselines.model import Model
-from weaver.engines.blocks import BlockCache
+from weaver.engines.embedded import BlockCache
 
 BLOCK = 16
 

@@ -12,8 +12,7 @@ from weaver.engines import DEFAULT_MODEL, connect
 from weaver.engines.protocol import EngineError, Usage
 from weaver.formats.terms import PROVIDERS
 from weaver.prompt import PromptBuilder
-from weaver.rag.answer import Answerer
-from weaver.rag.preload import Preloaded, warm
+from weaver.rag.answer import Answerer, Preloaded, warm
 
 REAL = [
     pytest.param("embedded", marks=pytest.mark.slow),

@@ -3,8 +3,7 @@ import torch
 
 from tests.support import passage
 from weaver.engines import DEFAULT_MODEL
-from weaver.engines.blocks import BlockCache
-from weaver.engines.embedded import EmbeddedEngine
+from weaver.engines.embedded import BlockCache, EmbeddedEngine
 from weaver.engines.protocol import EngineError
 
 pytestmark = pytest.mark.slow

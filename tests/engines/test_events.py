@@ -18,7 +18,7 @@ from tests import standin
 from tests.support import VLLM_EVENTS, VLLM_REPLAY, VLLM_URL, free_port, passage, until
 from weaver import Weaver
 from weaver.api import runtime_of
-from weaver.engines import connect, events, feed, holdings
+from weaver.engines import connect, events, holdings, kv_listener
 from weaver.planner.plan import decision_of
 from weaver.prompt import PromptBuilder
 from weaver.rag.answer import Answerer
@@ -206,7 +206,7 @@ def test_with_no_replay_a_gap_is_left_to_the_model_and_a_restart_still_shows(rig
 
 
 def test_a_dead_feed_is_told_and_the_model_goes_on(rig, caplog, monkeypatch):
-    monkeypatch.setattr(feed, "PATIENCE", 0)
+    monkeypatch.setattr(kv_listener, "PATIENCE", 0)
     rig.publish(rig.send("abc"))
     rig.engine.stop()
     for name in "defghijk":

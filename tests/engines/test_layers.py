@@ -12,8 +12,7 @@ from tests.support import SLIDING_URL, VLLM_URL, json_lines, needs_vllm
 from weaver import Weaver
 from weaver.api import runtime_of
 from weaver.engines import connect
-from weaver.engines.groups import Group
-from weaver.engines.layers import from_engine, from_groups
+from weaver.engines.layers import Group, from_engine, from_groups
 from weaver.engines.probe import WORDS
 from weaver.prompt import PromptBuilder
 from weaver.rag.answer import Answerer

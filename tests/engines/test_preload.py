@@ -7,7 +7,7 @@ from tests.support import FIXTURES, passage
 from weaver.engines import DEFAULT_MODEL, kvfile
 from weaver.engines.embedded import EmbeddedEngine
 from weaver.engines.protocol import EngineError
-from weaver.rag.preload import Preloaded
+from weaver.rag.answer import Preloaded
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 from eval import evidence, train
 from tests.towns import NAMES, harbour, town
 from weaver.excerpts.cutter import Cutter
-from weaver.excerpts.trees import Trees
+from weaver.excerpts.features import Trees
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.towns import A, B, C
 from weaver import Weaver
-from weaver.excerpts.marks import MARK
+from weaver.excerpts import MARK
 
 BEFORE = "The town lies between low hills and a wide grey bay. The markets open on Saturdays."
 AFTER = "The trains run north twice an hour. The winters are mild."

@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from weaver.excerpts import render
+from weaver.excerpts import MARK, render
 from weaver.excerpts.chunks import AnalyzedChunk
-from weaver.excerpts.marks import MARK
 
 BLOCKS = {
     "table": "| plan | price |\n|---|---|\n| Basic. Small. | 5 |\n| Pro | 9 |",

@@ -11,9 +11,8 @@ from tests.formats import talks, upstreams
 from tests.formats.talks import Round, others_of, said, text_of, tool_of
 from tests.standin import event
 from weaver.formats import FORMATS
-from weaver.formats.streams import EventStream
 from weaver.formats.transcript import Call, Mark
-from weaver.formats.wire import AddedCall
+from weaver.formats.wire import AddedCall, EventStream
 from weaver.rewrite.labels import Labels
 from weaver.rewrite.replies import Reply
 

@@ -16,7 +16,7 @@ from tests.support import chunks, names
 from tests.towns import HARBOUR, NAMES, SCHOOL, A, B, C, D, E, F, harbour, school, town
 from weaver import Chunk, Weaver, weave
 from weaver.errors import SettingsError
-from weaver.excerpts.marks import MARK
+from weaver.excerpts import MARK
 from weaver.prompt import PromptBuilder
 
 OTHER = (

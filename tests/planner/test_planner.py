@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import chunks, names
 from weaver import Chunk, Stats, Weaver
-from weaver.core import erasures
+from weaver.core import changes
 from weaver.core.policies.best import Best
 from weaver.core.tree import Tree
 
@@ -178,7 +178,7 @@ class TestForget:
         assert names(weaver.plan(chunks("qa")).chunks) == "qa"
 
     def test_a_plan_older_than_the_remembered_calls_is_not_recorded(self, monkeypatch):
-        monkeypatch.setattr(erasures, "REMEMBERED", 2)
+        monkeypatch.setattr(changes, "REMEMBERED", 2)
         weaver = Weaver()
         plan = weaver.plan(chunks("ab"))
         for text in "axy":

@@ -16,7 +16,7 @@ from weaver.api import runtime_of
 from weaver.planner.plan import decision_of
 from weaver.proxy import create_app
 from weaver.rewrite import body as bodies
-from weaver.support.offloop import LIGHT
+from weaver.support.threads import LIGHT
 
 CHAT = "/v1/chat/completions"
 REFUSAL = 400, {"error": "unknown field: stream_options"}

@@ -14,8 +14,8 @@ from tests.proxy.shapes import chat, tagged
 from tests.support import free_port, passage, until
 from weaver import Weaver
 from weaver.engines import DEFAULT_MODEL, connect, lookup
-from weaver.engines.ranks import HEADER
-from weaver.proxy import create_app, ranks
+from weaver.engines.server import RANK_HEADER
+from weaver.proxy import create_app, health
 from weaver.rag.answer import Answerer
 
 CHAT = "/v1/chat/completions"
@@ -26,7 +26,7 @@ URL, EVENTS, REPLAY = (
 
 @pytest.fixture
 def stack(monkeypatch):
-    for module, name in ((lookup, "RETRY"), (ranks, "RETRY"), (ranks, "PERIOD")):
+    for module, name in ((lookup, "RETRY"), (health, "RANKS_RETRY"), (health, "RANKS_PERIOD")):
         monkeypatch.setattr(module, name, 0.05)
     with ExitStack() as stack:
         yield stack
@@ -52,7 +52,7 @@ def ask(client, names, **headers):
 
 def named(server):
     """Return the rank in each chat request."""
-    return [headers[HEADER] for headers, body in server.seen if "max_tokens" in body]
+    return [headers[RANK_HEADER] for headers, body in server.seen if "max_tokens" in body]
 
 
 def test_sglangs_ranks_are_replicas_too(stack, caplog):
@@ -75,9 +75,9 @@ def test_a_request_goes_to_the_rank_that_has_its_chunks(stack):
 
 def test_the_clients_own_rank_stands_and_is_recorded(stack):
     client = proxy(stack, (server := engine(stack, 2)).url)
-    ask(client, "ab", **{HEADER: "1"})
+    ask(client, "ab", **{RANK_HEADER: "1"})
     ask(client, "ba")
-    ask(client, "cd", **{HEADER: "7"})
+    ask(client, "cd", **{RANK_HEADER: "7"})
     assert named(server) == ["1", "1", "7"]
 
 
@@ -116,7 +116,7 @@ def test_an_engine_that_starts_later_is_split_too_and_its_state_is_saved(stack, 
         client = proxy(own, f"http://127.0.0.1:{port}", store=store)
         server = engine(stack, 2, port)
         until(lambda: ask(client, secrets.token_hex(2)) and named(server)[-1] == "0")
-        ask(client, "xy", **{HEADER: "1"})
+        ask(client, "xy", **{RANK_HEADER: "1"})
     ask(proxy(stack, server.url, store=store), "yx")
     assert named(server)[-1] == "1"
 
@@ -155,12 +155,14 @@ def test_real_ranks_are_followed_while_another_client_fills_one_of_them(stack):
     client = proxy(stack, URL, kv_events=EVENTS, kv_replay=REPLAY)
     tenant, capacity = {"X-Tenant-ID": secrets.token_hex(4)}, connect(URL).cache_tokens
     for names, rank in (("abc", "0"), ("def", "1")):
-        assert cached(names, **{HEADER: rank}) == 0
+        assert cached(names, **{RANK_HEADER: rank}) == 0
     assert min(map(cached, ("cba", "fed", "efd", "bca"))) > 150
     for _ in range(capacity // 1500 + 1):
         words = secrets.token_hex(4) + " word" * 1500
         body = chat(words, model=DEFAULT_MODEL, max_tokens=1)
-        httpx.post(URL + CHAT, json=body, headers={HEADER: "1"}, timeout=120).raise_for_status()
+        httpx.post(
+            URL + CHAT, json=body, headers={RANK_HEADER: "1"}, timeout=120
+        ).raise_for_status()
     time.sleep(1)
     accurate = metric("accurate_total")
     assert (cached("cab") > 150, cached("dfe") <= 32) == (True, True)

@@ -9,7 +9,7 @@ import pytest
 from tests.quality import vaults
 from tests.quality.vaults import FILLER
 from tests.support import FIXTURES
-from weaver.quality.saved import Saved, key_of
+from weaver.quality.asking import Saved, key_of
 
 NO_HARM, HARM, TOO_FEW = 0, 3, 4
 

@@ -16,8 +16,7 @@ from tests.quality.vaults import CHAT, RESPONSES, ROUTES, body, prompt, text_of
 from tests.support import until
 from weaver.adapters.client import Middleware
 from weaver.proxy import create_app
-from weaver.rewrite.alarm import HORIZON
-from weaver.rewrite.verifying import AT_ONCE, WAITING
+from weaver.rewrite.verifying import AT_ONCE, HORIZON, WAITING
 
 CUT = {"tag": "doc", "excerpt": 0.3}
 

@@ -7,9 +7,8 @@ import pytest
 
 from tests.support import FIXTURES
 from weaver.errors import WeaverError
-from weaver.rag.index import DEFAULT_EMBEDDER, Index
+from weaver.rag.index import DEFAULT_EMBEDDER, Index, VectorStore
 from weaver.rag.passages import Passage
-from weaver.rag.store import VectorStore
 
 CATS, TAX, RAIN = (
     Passage(text, "notes.txt", line)

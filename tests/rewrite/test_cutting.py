@@ -21,7 +21,7 @@ from tests.rewrite.driver import (
     unlabelled,
 )
 from tests.towns import HARBOUR, SCHOOL, A, B, C, D, E, F, G, harbour, school
-from weaver.excerpts.marks import MARK
+from weaver.excerpts import MARK
 from weaver.rewrite import memory
 
 ANSWER = "assistant", "So."

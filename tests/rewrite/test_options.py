@@ -6,8 +6,8 @@ import pytest
 from tests.rewrite.driver import conversation, proxy, texts
 from tests.support import VLLM_URL, needs_vllm, passage
 from weaver.engines import connect
-from weaver.formats.templating import for_tokenize
-from weaver.planner.decision import FullPrompt
+from weaver.planner.plan import FullPrompt
+from weaver.rewrite.rendering import for_tokenize
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {}}}]
 

@@ -12,7 +12,7 @@ from tests.proxy.shapes import tagged, webui
 from tests.rewrite.driver import AGENTS, ALL_ON, conversation, hits, proxy, turns_of
 from tests.rewrite.test_reply_promises import whole
 from tests.towns import HARBOUR, NAMES, SCHOOL, town
-from weaver.formats.content import blocks
+from weaver.formats.turns import blocks
 from weaver.rewrite import layout
 from weaver.rewrite.labels import key_line
 

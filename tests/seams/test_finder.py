@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from tests.proxy.shapes import A, B, C, anything, ragflow, ragflow_agent, tagged, webui
 from weaver.formats.transcript import Turn
 from weaver.rewrite.finders import PRESETS, lists
-from weaver.rewrite.finders.finder import MAX_DOCUMENTS, UnclearError
+from weaver.rewrite.finders.finder import MAX_DOCUMENTS, UnclearError, View
 from weaver.rewrite.finders.runs import with_run
 from weaver.rewrite.finders.split import Split
 from weaver.rewrite.finders.tags import Tags
-from weaver.rewrite.finders.views import View
 from weaver.rewrite.text import joined, turn_parts
 
 SPLITS = {name: preset.splits for name, preset in PRESETS.items()}

@@ -10,9 +10,8 @@ from tests import standin
 from tests.support import chunks, until
 from weaver import Weaver, runtime
 from weaver.api import runtime_of
-from weaver.planner.decision import FullPrompt
 from weaver.planner.listener import Listener
-from weaver.planner.plan import decision_of
+from weaver.planner.plan import FullPrompt, decision_of
 
 PRIVATE = "a private passage"
 

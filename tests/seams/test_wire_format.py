@@ -13,9 +13,8 @@ from tests.formats.talks import Round, others_of, text_of, tool_of
 from tests.formats.upstreams import line
 from tests.standin import DONE, event
 from weaver.formats import FORMATS, format_at, read_usage
-from weaver.formats.streams import EventStream
 from weaver.formats.turns import CALL_ID, ShapeError
-from weaver.formats.wire import AddedCall
+from weaver.formats.wire import AddedCall, EventStream
 from weaver.rewrite.labels import Labels
 from weaver.rewrite.rendering import MAX_TURNS, parse
 from weaver.rewrite.replies import Reply

@@ -10,7 +10,7 @@ import redis
 from tests.support import FIXTURES, chunks, names, until
 from weaver import Weaver
 from weaver.api import runtime_of
-from weaver.store import reading
+from weaver.store.file import read
 
 PROMPTS = "ab", "cd", "ef"
 
@@ -80,7 +80,7 @@ def test_any_damage_spares_every_line_that_it_does_not_touch(tmp_path):
         spoiled = whole[:start] + junk + whole[start + size :]
         (file := tmp_path / "state").write_bytes(spoiled)
         spared = [line.decode() for line in whole.splitlines() if line in spoiled]
-        assert [line for line in reading.read(file).lines if line in spared] == spared
+        assert [line for line in read(file).lines if line in spared] == spared
 
 
 def test_a_chunk_whose_forget_was_damaged_is_not_bridged_after_a_restart(tmp_path):

@@ -17,8 +17,7 @@ from weaver.rewrite.exchange import AS_IT_CAME, HEADER, ID_HEADER, KEY_HEADERS, 
 from weaver.rewrite.rewriter import Rewriter
 from weaver.rewrite.tenants import NO_CACHE, Caller, refusal
 from weaver.support.faults import logger
-from weaver.support.offloop import off_loop
-from weaver.support.threads import ForkSafeLock
+from weaver.support.threads import ForkSafeLock, off_loop
 from weaver.telemetry import collector, totals
 
 __all__ = ["Middleware"]

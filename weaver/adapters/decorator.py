@@ -11,8 +11,8 @@ from typing import Any, TypeVar, cast, overload
 from weaver.adapters.serve import OnPlan, check_on_plan, for_call, serve
 from weaver.api import Weaver, runtime_of
 from weaver.errors import SettingsError
-from weaver.inputs.containers import check_container, line_for
 from weaver.inputs.fields import attribute
+from weaver.inputs.items import check_container, line_for
 from weaver.planner.plan import Plan, items_to_send
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -22,10 +22,9 @@ from litellm.proxy import common_request_processing  # type: ignore[import-not-f
 from weaver.adapters.hosting import new_rewriter, settings_of
 from weaver.errors import SettingsError
 from weaver.formats import FORMATS, read_usage
-from weaver.formats.streams import EventStream
 from weaver.formats.transcript import Json
 from weaver.formats.usage import get
-from weaver.formats.wire import compact
+from weaver.formats.wire import EventStream, compact
 from weaver.planner.stats import Stats
 from weaver.rewrite import field
 from weaver.rewrite.exchange import AS_IT_CAME, HEADER, ID_HEADER, Exchange, asks_off
@@ -33,7 +32,7 @@ from weaver.rewrite.replies import json_object
 from weaver.rewrite.tenants import Caller
 from weaver.rewrite.verifying import from_loop
 from weaver.support.faults import Faults
-from weaver.support.offloop import off_loop
+from weaver.support.threads import off_loop
 from weaver.telemetry import collector
 
 __all__ = ["Hook", "hook"]  # noqa: F822

@@ -15,7 +15,7 @@ from typing import Any
 from weaver.errors import RefusedError
 from weaver.rewrite.exchange import HEADER, Exchange, Headers, for_a_check, for_another_body
 from weaver.rewrite.verifying import from_loop
-from weaver.support.offloop import off_loop
+from weaver.support.threads import off_loop
 
 _CODINGS = b"content-encoding", b"transfer-encoding"
 

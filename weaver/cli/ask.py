@@ -15,11 +15,9 @@ from weaver.engines.probe import PRICES, probe
 from weaver.engines.protocol import Engine, EngineError
 from weaver.errors import WeaverError
 from weaver.formats.terms import PROVIDERS
-from weaver.rag.answer import Answer, Answerer
-from weaver.rag.index import DEFAULT_EMBEDDER, Index
+from weaver.rag.answer import Answer, Answerer, Preloaded, warm
+from weaver.rag.index import DEFAULT_EMBEDDER, Index, default_path
 from weaver.rag.passages import Folder, Passage
-from weaver.rag.preload import Preloaded, warm
-from weaver.rag.store import default_path
 from weaver.settings import Settings, load
 
 HYBRID_BRIDGE, PACK_TOKENS = 4, 8192

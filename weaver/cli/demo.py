@@ -14,9 +14,8 @@ from weaver.cli import options
 from weaver.cli.output import embedding_bar, printable, progress, quiet_models, say, warn
 from weaver.rag import samples
 from weaver.rag.comparison import FEWEST, Comparison, paired_change
-from weaver.rag.index import Index
+from weaver.rag.index import Index, default_path
 from weaver.rag.passages import Folder
-from weaver.rag.store import default_path
 
 TITLES = {"retrieval": "retrieval order", "best": "weaver's order", "excerpts": "with excerpts"}
 BASELINE, *WOVEN = TITLES

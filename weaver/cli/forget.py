@@ -7,7 +7,7 @@ import typer
 
 from weaver.cli import options
 from weaver.cli.output import say
-from weaver.core.erasures import EVERYTHING
+from weaver.core.changes import EVERYTHING
 from weaver.errors import WeaverError
 from weaver.runtime import Runtime
 from weaver.settings import STORE_SCHEMES, Settings, load

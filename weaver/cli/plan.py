@@ -11,10 +11,10 @@ from weaver.cli.output import warn
 from weaver.core.batch import plan_batch
 from weaver.core.cuts import EMPTIED
 from weaver.inputs.items import ASSUMED_TOKENS
-from weaver.planner.decision import Decision
+from weaver.planner.plan import Decision
+from weaver.replay.readers.source import spool, stored
 from weaver.replay.tally import as_retrieved, planner_for, serve
 from weaver.replay.trace import Trace
-from weaver.support.spool import spool, stored
 
 
 def plan(

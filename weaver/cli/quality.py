@@ -25,9 +25,8 @@ from weaver.errors import WeaverError
 from weaver.formats.providers import SALTED
 from weaver.inputs.tokens import estimate
 from weaver.quality import prompts, requests
-from weaver.quality.asking import Asking, Greedy, Reader, Result, Server, planted
+from weaver.quality.asking import Asking, Greedy, Reader, Result, Saved, Server, planted
 from weaver.quality.prompts import Case, Sample
-from weaver.quality.saved import Saved
 from weaver.quality.verdict import STATUS, UNTESTED, Report, Worse, report
 from weaver.replay.readers import Notes
 from weaver.replay.readers.forms import ROLES

@@ -1,12 +1,15 @@
 """`weaver serve`."""
 
 import gc
+import json
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,13 +18,36 @@ import typer
 from typer.core import TyperCommand
 
 from weaver.cli import options
-from weaver.cli.logs import start_log
 from weaver.cli.output import warn
 from weaver.errors import WeaverError, require
 from weaver.proxy import create_app
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings, load, misspelt_variables
 from weaver.support.faults import logger
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = super().format(record)
+        if not self._as_json:
+            return f"{time} {record.levelname} {message}"
+        line = {"time": time, "level": record.levelname, "logger": record.name, "message": message}
+        return json.dumps(line)
+
+
+def start_log(as_json: bool) -> None:
+    """This covers uvicorn's lines and Python's warnings too."""
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler:
+            handler.setFormatter(_Lines(as_json))
+    logging.captureWarnings(True)
+    logger.setLevel(logging.INFO)
+
 
 DRAIN_SECONDS = 300
 _SWITCH_SECONDS = 0.0005

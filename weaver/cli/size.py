@@ -14,10 +14,9 @@ from weaver.errors import WeaverError
 from weaver.inputs import tokens
 from weaver.rag.passages import Folder
 from weaver.settings import Settings, load
-from weaver.sizing.fit import Fit, fit
-from weaver.sizing.hub import read_config
+from weaver.sizing.config import read_config
+from weaver.sizing.fit import Fit, Shape, fit, read_shape
 from weaver.sizing.layers import BYTES, Layer
-from weaver.sizing.shape import Shape, read_shape
 
 _GB = 10**9
 

@@ -1,13 +1,71 @@
-"""A plan for many requests known in advance: each one's chunk order, and the serving order."""
+"""Plans for requests that are known in advance: a batch's orders, or packs to preload."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from weaver.core.overlap import Numbering, Overlaps
+import numpy as np
+from numpy.typing import NDArray
+
 from weaver.core.policies import PolicyName
 from weaver.core.request import Request
+
+
+class Numbering:
+    """Numbers chunks from 0. A chunk's second copy in one request gets a number of its own."""
+
+    def __init__(self) -> None:
+        self.weights: list[int] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def __call__(self, context: Hashable, keys: Iterable[int], lengths: Iterable[int]) -> list[int]:
+        copies: Counter[int] = Counter()
+        numbers = []
+        for key, length in zip(keys, lengths, strict=True):
+            copies[key] += 1
+            number = self._numbers.setdefault((context, key, copies[key]), len(self.weights))
+            if number == len(self.weights):
+                self.weights.append(length)
+            elif length > self.weights[number]:
+                self.weights[number] = length
+            numbers.append(number)
+        return numbers
+
+
+class Overlaps:
+    """An inverted index from each chunk to the sets that hold it. A set can lose chunks."""
+
+    def __init__(self, sets: Sequence[Iterable[int]], weights: Sequence[int]) -> None:
+        holders: dict[int, list[int]] = {}
+        self._places: list[dict[int, int]] = []
+        for number, chunks in enumerate(sets):
+            places = {}
+            for chunk in chunks:
+                posting = holders.setdefault(chunk, [])
+                places[chunk] = len(posting)
+                posting.append(number)
+            self._places.append(places)
+        # A chunk that one set holds alone is never shared.
+        self._holders = {c: np.array(some) for c, some in holders.items() if len(some) > 1}
+        self._worth = {c: np.full(len(a), float(weights[c])) for c, a in self._holders.items()}
+
+    def shared(self, chunks: Iterable[int]) -> NDArray[np.float64]:
+        """Return, for each set, the tokens that it has in common with `chunks`."""
+        known = [chunk for chunk in chunks if chunk in self._holders]
+        if not known:
+            return np.zeros(len(self._places))
+        holders = np.concatenate([self._holders[chunk] for chunk in known])
+        worth = np.concatenate([self._worth[chunk] for chunk in known])
+        return np.bincount(holders, worth, len(self._places)).astype(np.float64, copy=False)
+
+    def drop(self, number: int, chunks: Iterable[int]) -> None:
+        """Take `chunks` out of one set."""
+        places = self._places[number]
+        for chunk in chunks:
+            if (worth := self._worth.get(chunk)) is not None:
+                worth[places[chunk]] = 0
+
 
 SLICE = 8192
 """Groups that are compared with each other at a time, which keeps a large batch near linear."""
@@ -102,3 +160,59 @@ def _merge(groups: list[_Group], weights: Sequence[int]) -> list[_Group]:
             else:
                 path.append(nearest)
     return roots
+
+
+ROUNDS = 4
+PATIENCE = 50
+"""Starts in a row that may give no pack."""
+COVERED = 0.3
+"""A request counts for a pack that covers at least this share of it, and that no other beats."""
+
+
+def popular_packs(
+    requests: Sequence[Sequence[int]], lengths: Sequence[int], budget: int, size: int, price: float
+) -> list[list[int]]:
+    """Return packs of at most `size` tokens each and `budget` in all, the most useful first.
+
+    A pack starts from the requests for the chunk whose demand is least met. It is then made again
+    a few times, from the requests that it serves best. A chunk earns its place if two of them
+    want it, and more than the share `price`. The most wanted go first, since a request can leave
+    a pack early.
+    """
+
+    def fill(members: Iterable[int], room: int) -> list[int]:
+        wanted = [requests[member] for member in members]
+        pack = []
+        for chunk, count in Counter(chunk for some in wanted for chunk in some).most_common():
+            if count > max(1, price * len(wanted)) and lengths[chunk] <= room:
+                pack.append(chunk)
+                room -= lengths[chunk]
+        return pack
+
+    def tokens(chunks: Iterable[int]) -> int:
+        return sum(lengths[chunk] for chunk in chunks)
+
+    def worth(pack: Sequence[int]) -> NDArray[np.float64]:
+        shared = overlaps.shared(pack)
+        return shared - price * (tokens(pack) - shared) / 2  # it passes about half of the rest
+
+    overlaps, whole = Overlaps(requests, lengths), np.array(list(map(tokens, requests)), float)
+    flat = np.array([chunk for request in requests for chunk in request], int)
+    owner = np.repeat(np.arange(len(requests)), list(map(len, requests)))
+    untried = np.bincount(flat, minlength=len(lengths)) > 1
+    packs, got, misses = [], np.zeros(len(requests)), 0
+    while untried.any() and misses < PATIENCE:
+        demand = np.bincount(flat, (whole - got)[owner], len(lengths))
+        seed = int(np.where(untried, demand, -1).argmax())
+        untried[seed] = False
+        pack = fill(owner[(flat == seed) & (got < whole)[owner]].tolist(), min(size, budget))
+        for _ in range(ROUNDS if pack else 0):
+            served = np.flatnonzero(worth(pack) > np.maximum(got, COVERED * whole))
+            pack = fill(served.tolist(), min(size, budget))
+        misses += 1
+        if pack and np.maximum(worth(pack) - got, 0).sum() >= tokens(pack):  # it pays for itself
+            misses = 0
+            packs.append(pack)
+            budget -= tokens(pack)
+            got = np.maximum(got, worth(pack))
+    return packs

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from cachetools import FIFOCache
 
 from weaver.core.caches.model import CacheModel
-from weaver.core.multimap import MultiMap
 from weaver.core.request import Context, Erasure, Request
 from weaver.core.search import BUDGET, growth, ranks_of
 from weaver.core.spec import Spec
-from weaver.core.tree import Node
+from weaver.core.tree import MultiMap, Node
 
 STARTS = 128
 """Nodes from which one search starts: the newest of each chunk, in equal shares."""

@@ -1,8 +1,9 @@
-"""Which chunks of a prompt are cut to excerpts, and what the cache model then sees of it."""
+"""Which chunks of a prompt are cut to excerpts or left out as spares, and what the cache sees."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from weaver.core.bridge import Bridge
 from weaver.core.request import Request
 
 Spans = tuple[tuple[int, int], ...]
@@ -81,3 +82,20 @@ def shortened(request: Request, order: Sequence[int], cuts: Cuts) -> Request:
     return replace(
         request, keys=keys, lengths=lengths, ids=ids, exact=False, limits=limits, uncut=request
     )
+
+
+def without_spares(request: Request, keep: int | None) -> Request:
+    """Return the request without its spares."""
+    return request if keep is None or keep >= len(request.keys) else request.only(range(keep))
+
+
+def bridge_of_spares(request: Request, keep: int, path: Sequence[int], pin: int) -> Bridge | None:
+    """Return a path as a bridge that needs no permission, unless it has no spare."""
+    if not (spares := sorted(rank for rank in path if rank >= keep)):
+        return None
+    longer = request.only([*range(keep), *spares])
+    longer.added, longer.shares = len(spares), longer.shares[:keep]
+    places = {rank: place for place, rank in enumerate(spares, keep)}
+    order = [places.get(rank, rank) for rank in path]
+    order += sorted({*range(pin, keep)}.difference(order))
+    return Bridge(longer, [*order, *reversed(range(pin))], [])

@@ -1,18 +1,41 @@
 """One engine, as weaver models it: its cache, and how a request is laid out for that cache."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
-from weaver.core import spares, ties
 from weaver.core.bridge import Bridge, Bridges, Candidates, Versions
 from weaver.core.caches import new_cache
+from weaver.core.cuts import bridge_of_spares, without_spares
 from weaver.core.feedback import Feedback
 from weaver.core.policies.base import Policy
 from weaver.core.request import Erasure, Request, Tie
 from weaver.core.search import cheapest_path
 from weaver.core.spec import Spec
+
+
+def groups_of(ties: Sequence[Tie]) -> dict[int, list[int]]:
+    """Return the ranks that stay together, by the first of them."""
+    groups: dict[int, list[int]] = {}
+    for rank, tie in enumerate(ties):
+        if tie is not Tie.FOLLOWS or not groups:
+            groups[rank] = []
+        groups[next(reversed(groups))].append(rank)
+    return groups
+
+
+def allowed_start(path: Sequence[int], groups: Mapping[int, list[int]]) -> list[int]:
+    """Return as much of a cached path as the groups allow, with its last group completed."""
+    start: list[int] = []
+    while len(start) < len(path):
+        first = path[len(start)]
+        if first not in groups:
+            break
+        start += groups[first]
+        if start != list(path[: len(start)]):
+            break
+    return start
 
 
 class Replica:
@@ -68,10 +91,10 @@ class Replica:
         shares = [*(request.shares or [1] * keep)[:keep], *[0] * (len(request.keys) - keep)]
         pin, window = min(self._pin, keep), min(window, self._spec.window_tokens)
         path = self._path(request, shares, pin, window)
-        found = spares.bridge_along(request, keep, path, pin)
+        found = bridge_of_spares(request, keep, path, pin)
         if found is None or self.cache.holds_every_path:
             return found
-        wanted = spares.wanted(request, keep)
+        wanted = without_spares(request, keep)
         plain = self._cost(wanted, self.order(wanted))
         return found if self._cost(found.request, found.order) < plain else None
 
@@ -89,8 +112,8 @@ class Replica:
 
     def _tied(self, request: Request, path: Sequence[int]) -> list[int]:
         """The policy orders each free group by its first chunk. The others follow, as ranked."""
-        groups = ties.groups_of(request.ties)
-        start = ties.allowed_start(path, groups)
+        groups = groups_of(request.ties)
+        start = allowed_start(path, groups)
         placed = set(start)
         rest = [first for first in groups if first not in placed]
         free = [first for first in rest if request.ties[first] is not Tie.STAYS]

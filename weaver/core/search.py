@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 
 from weaver.core.caches.model import CacheModel
-from weaver.core.cost import Cost
 from weaver.core.request import Request, copies
+from weaver.core.spec import Cost
 from weaver.core.tree import Node
 
 BUDGET = 1024

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from weaver.errors import WeaverError
-from weaver.formats.content import unmarked
+from weaver.formats.turns import unmarked
 from weaver.support.encoding import read_text
 
 MAX_FILE_BYTES = 64 << 20

@@ -6,8 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from weaver.engines import http
-from weaver.engines.chat import timed
-from weaver.engines.protocol import Engine, EngineError, Messages, Usage
+from weaver.engines.protocol import Engine, EngineError, Messages, Usage, timed
 from weaver.errors import first_line, require
 from weaver.formats import chat, providers, terms
 from weaver.formats.messages import Messages as AnthropicFormat

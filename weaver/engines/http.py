@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -11,8 +12,20 @@ import httpx
 
 from weaver.engines.protocol import EngineError
 from weaver.errors import first_line
-from weaver.formats.streams import EventStream
-from weaver.support.urls import split_base
+from weaver.formats.wire import EventStream
+
+_VERSION = re.compile(r"[^/]/v\d\w{0,16}(?:/openai)?\Z")
+
+
+def split_base(url: str) -> tuple[str, str]:
+    """Return a server's root, and what stands between that and `/chat/completions`.
+
+    That is `/v1`, unless the root ends in a version of its own, as `/api/paas/v4` does.
+    """
+    url = url.strip().rstrip("/")
+    root = url.removesuffix("/v1")
+    return root, "" if root == url and _VERSION.search(url) else "/v1"
+
 
 TIMEOUT = httpx.Timeout(300, connect=5)
 """Seconds of silence. A long prompt on a CPU can take minutes to give its first token."""

@@ -1,4 +1,4 @@
-"""Which layers a model has, from what vLLM tells. Each function returns the settings for them."""
+"""Which layers a model has, from what vLLM tells, and the flags that change what they keep."""
 
 import json
 import math
@@ -6,11 +6,80 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from weaver.engines.groups import FULL, Group
+from weaver.engines.events import Event
 from weaver.errors import WeaverError
+from weaver.settings import Settings
 from weaver.support.encoding import read_text
+
+RETENTION, ROUNDING = "--prefix-cache-retention-interval", "--mamba-ssm-cache-dtype bfloat16"
+WORTH = 0.02
+"""The share of the computed tokens that a flag must save to be recommended."""
+_INTERVAL, _ALIGNMENT = 512, 16
+
+
+def other_flags(settings: Settings) -> dict[str, Settings]:
+    """Return the settings that each flag would lead to."""
+    if settings.layers == "full" or settings.rules:
+        return {}
+    block = settings.block_size
+    if settings.layers == "mamba":  # a block is as large as a state, which this flag halves
+        half = -(-block // (2 * _ALIGNMENT)) * _ALIGNMENT
+        return {ROUNDING: settings.but(block_size=half)} if block > 2 * _ALIGNMENT else {}
+    values = {"all", -(-_INTERVAL // block) * block, 0} - {settings.retention}
+    return {
+        f"{RETENTION} {'None' if value == 'all' else value}": settings.but(retention=value)
+        for value in sorted(values, key=str, reverse=True)
+    }
+
+
+def best_flag(savings: dict[str, float]) -> str | None:
+    """Name the flag that saves most, if any is worth it."""
+    flag = max(savings, key=savings.__getitem__, default=None)
+    if flag is None or savings[flag] < WORTH:
+        return None
+    caveat = " That is for a state in float32, which it rounds, so check the answers."
+    gain = f"With {flag}, vLLM would compute {savings[flag]:.0%} fewer prompt tokens than without."
+    return gain + caveat * (flag == ROUNDING)
+
+
+FULL = "full_attention", "mla_attention", "sink_full_attention"
+"""The kinds of layer that keep every block of a prompt."""
+MAX_GROUPS = 256
+
+
+class Group(NamedTuple):
+    kind: str  # vLLM's name: one of FULL, "sliding_window", "mamba" and others
+    window: int | None  # of a sliding window, in tokens
+    block: int
+
+
+class Groups:
+    """Only a store names its group's kind, so a removal is known by its group's number."""
+
+    def __init__(self, block: int) -> None:
+        self._block = block
+        self.seen: dict[int, Group] = {}
+        self.followed = 0
+        """The number of the full-attention group. With older releases, or none such, it is 0."""
+
+    def learn(self, events: Iterable[Event]) -> None:
+        seen = dict(self.seen)
+        for event in events:
+            number, kind = event.get("group_idx"), event.get("kv_cache_spec_kind")
+            window, block = event.get("kv_cache_spec_sliding_window"), event.get("block_size")
+            if isinstance(kind, str) and type(number) is int and type(block) is int:
+                known = seen[number].block if number in seen else 0  # a part of one has an event
+                if 0 <= number < MAX_GROUPS and block > known:
+                    seen[number] = Group(kind, window if type(window) is int else None, block)
+        full = (n for n, group in seen.items() if group.kind in FULL and group.block == self._block)
+        self.seen, self.followed = seen, min(full, default=0)
+
+    def concern(self, event: Event) -> bool:
+        """LMCache stores all layers together, and names no group."""
+        return event.get("group_idx") in (None, self.followed)
+
 
 MAX_CONFIG_BYTES = 8 << 20
 MAX_RATIO = 64

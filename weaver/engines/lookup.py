@@ -4,9 +4,10 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from weaver.engines import layers, ranks
-from weaver.engines.groups import Group
+from weaver.engines import layers
+from weaver.engines.layers import Group
 from weaver.engines.protocol import EngineError
+from weaver.engines.server import split_by_rank
 from weaver.inputs.tokens import Guess, estimate
 from weaver.planner.listener import Listener
 from weaver.settings import Settings
@@ -41,7 +42,7 @@ class ServerLookup(Listener):
 
     @property
     def replicas(self) -> tuple[str, ...]:
-        return ranks.split(self.settings.replicas, self.routed_ranks)
+        return split_by_rank(self.settings.replicas, self.routed_ranks)
 
     def count(self, text: str) -> int:
         return Guess(estimate(text)) if self.server is None else self.server.count(text)

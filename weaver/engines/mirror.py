@@ -11,8 +11,8 @@ from cachetools import FIFOCache
 
 from weaver.core.tree import Node, Tree
 from weaver.engines.events import Event
-from weaver.engines.groups import Groups
 from weaver.engines.holdings import Holdings
+from weaver.engines.layers import Groups
 
 PENDING = 60.0
 """Seconds after which a prompt that the engine has not reached is taken never to have come."""

@@ -4,13 +4,52 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from weaver.engines import ranks
-from weaver.engines.chat import timed
 from weaver.engines.http import QUICK, Connection
-from weaver.engines.protocol import Engine, EngineError, Messages, Usage
+from weaver.engines.protocol import Engine, EngineError, Messages, Usage, timed
+from weaver.errors import SettingsError
 from weaver.formats import providers
 from weaver.formats.chat import Chat
 from weaver.inputs.tokens import Guess, estimate
+from weaver.settings import Settings, endpoints
+
+RANK_HEADER = "X-data-parallel-rank"
+"""Without it, vLLM picks a rank by load alone."""
+
+
+def split_by_rank(urls: Sequence[str], ranks: int) -> tuple[str, ...]:
+    """Name each rank of each server. A server with only one keeps its URL as its name."""
+    return tuple(f"{url}#{rank}" if ranks > 1 else url for url in urls for rank in range(ranks))
+
+
+def url_and_rank(replica: str) -> tuple[str, str]:
+    """Return the URL and the rank in such a name. The rank may be empty."""
+    url, _, rank = replica.partition("#")
+    return url, rank
+
+
+def feeds_by_rank(settings: Settings, replicas: int, ranks: int) -> list[tuple[str, str]]:
+    """Return each replica's endpoints, for its events and their replay."""
+    events = endpoints(settings.kv_events)
+    given = list(zip(events, endpoints(settings.kv_replay) or [""] * len(events), strict=True))
+    if len(given) == replicas:
+        return given
+    if len(given) * ranks != replicas:
+        raise SettingsError(
+            f"kv_events: it needs one endpoint for each replica, or for each server's first rank;"
+            f" it has {len(given)}, and `replicas` has {replicas}"
+        )
+    return [(_moved(a, rank), _moved(b, rank)) for a, b in given for rank in range(ranks)]
+
+
+def _moved(endpoint: str, rank: int) -> str:
+    """vLLM adds the rank to the port."""
+    if not endpoint:
+        return endpoint
+    if not endpoint.removeprefix("@").startswith("tcp://"):
+        raise SettingsError("kv_events: data-parallel ranks publish only on tcp:// endpoints")
+    address, _, port = endpoint.rpartition(":")
+    return f"{address}:{int(port) + rank}"
+
 
 PAUSE = 30
 """Seconds for which lengths are estimated, once the server has failed to count one."""
@@ -75,7 +114,7 @@ class Server(Engine):
         body = request.pop("extra_body", {}) | request
         body |= {"model": self.model, "max_tokens": max_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        pinned = {ranks.HEADER: "0"} if self.ranks > 1 else {}  # so that all meet one cache
+        pinned = {RANK_HEADER: "0"} if self.ranks > 1 else {}  # so that all meet one cache
         with self.http.explained():
             events = self.http.events(f"{self.http.api}/chat/completions", body, pinned)
             yield from timed(self.http.name, Chat(), events, whole=True)

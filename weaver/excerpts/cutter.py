@@ -9,13 +9,12 @@ import numpy as np
 
 from weaver.core.cuts import EMPTIED, MARK_TOKENS, NEARLY_WHOLE, Spans
 from weaver.errors import LoggableError, NothingToGoOn
+from weaver.excerpts import is_json
 from weaver.excerpts.chunks import AnalyzedChunk, ChunkCache
 from weaver.excerpts.custom import CustomScorer, ScoreFunction
-from weaver.excerpts.features import Array, features, read_query
+from weaver.excerpts.features import Array, Trees, features, read_query, shipped
 from weaver.excerpts.languages import needs_everything
-from weaver.excerpts.marks import is_json
 from weaver.excerpts.passages import LONGEST, Passage
-from weaver.excerpts.trees import Trees, shipped
 
 MAX_CHARACTERS = 1_000_000
 """A request whose query and chunks are longer than this in all is left whole."""

@@ -1,19 +1,21 @@
-"""What the model is told of each sentence of a request.
+"""The model of evidence: what it is told of each sentence, and its boosted trees.
 
 Nearly all of it is shares of the query's terms, each weighted by its rarity within the request.
 That is why a model that was trained on English serves other languages.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from weaver.errors import NothingToGoOn
-from weaver.excerpts.chunks import SHAPES, AnalyzedChunk, content
+from weaver.excerpts.chunks import SHAPES, AnalyzedChunk, content, is_fragment, words
 from weaver.excerpts.languages import grammar, languages
-from weaver.excerpts.terms import is_fragment, words
 
 Array = NDArray[Any]
 
@@ -197,3 +199,43 @@ def _links(index: _Index, read: Array, peaks: Array, is_asked: Array) -> _Links:
     shares = (index.is_subject & index.is_first) / index.subject_size[index.chunk]
     naming = np.bincount(index.term, shares, index.terms)[index.term]
     return _Links(named, linked, index.by_sentence(naming * rarity * ~index.is_subject))
+
+
+_ROWS = 512
+"""Sentences that go down the trees together, which bounds the memory."""
+
+
+class Trees:
+    """Each tree is complete, and stored level by level. A value over a threshold goes right."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._names: list[str] = stored["names"]
+        self._depth: int = stored["depth"]
+        unused = np.zeros((len(stored["leaves"]), 1), np.intp)
+        # With its root at 1, node n has the children 2n and 2n + 1.
+        self._features = np.hstack([unused, stored["features"]]).ravel()
+        self._thresholds = np.hstack([unused, stored["thresholds"]]).ravel()
+        self._leaves = np.array(stored["leaves"]).ravel()
+        self._starts = np.arange(len(unused)) << self._depth
+
+    def chances(self, columns: Mapping[str, Array]) -> Array:
+        rows = np.array([columns[name] for name in self._names]).T
+        odds = [self._log_odds(rows[at : at + _ROWS]) for at in range(0, len(rows), _ROWS)]
+        chances: Array = 1 / (1 + np.exp(-np.concatenate(odds)))
+        return chances
+
+    def _log_odds(self, rows: Array) -> Array:
+        values = rows.ravel()
+        row_starts = np.arange(0, rows.size, rows.shape[1])[:, None]
+        nodes: Array = np.ones(1, np.intp)
+        for _ in range(self._depth):
+            places = self._starts + nodes
+            value = values.take(row_starts + self._features.take(places))
+            nodes = 2 * nodes + (value > self._thresholds.take(places))
+        total: Array = self._leaves.take(nodes + (self._starts - (1 << self._depth))).sum(axis=1)
+        return total
+
+
+@cache
+def shipped() -> Trees:
+    return Trees(json.loads(files("weaver.excerpts").joinpath("trees.json").read_bytes()))

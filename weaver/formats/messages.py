@@ -4,9 +4,16 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from weaver.formats.content import unmarked
 from weaver.formats.transcript import Json, Path, Turn
-from weaver.formats.turns import CALL_ID, Calls, content_turn, listed, message_turn, parts_turn
+from weaver.formats.turns import (
+    CALL_ID,
+    Calls,
+    content_turn,
+    listed,
+    message_turn,
+    parts_turn,
+    unmarked,
+)
 from weaver.formats.usage import Counts, figure, get
 from weaver.formats.wire import (
     DOCUMENT_INDEX,

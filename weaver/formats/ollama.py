@@ -5,11 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from weaver.formats.chat import Chat, add_calls, arguments_of, message_pieces, overtaken, tool_of
-from weaver.formats.streams import LineStream
 from weaver.formats.transcript import Call, Json, Turn
 from weaver.formats.turns import CALL_ID, Calls, failed, listed, message_turn, string
 from weaver.formats.usage import Counts, figure
-from weaver.formats.wire import AddedCall, Event, Piece, objects
+from weaver.formats.wire import AddedCall, Event, LineStream, Piece, objects
 
 
 class Ollama(Chat):

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weaver.core.request import BreakpointLimits
-from weaver.formats.content import Message, blocks, markers_in, tagged, text_of
 from weaver.formats.terms import PROVIDERS
+from weaver.formats.turns import Message, blocks, markers_in, tagged, text_of
 
 MARKERS = {
     "anthropic": {"cache_control": {"type": "ephemeral"}},

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from weaver.core.cost import Rules
+from weaver.core.spec import Rules
 
 _CLAUDE = Rules(1024, 300, 0.1, write=1.25, markers=4, lookback=19, delay=2)
 _HOUR: dict[str, Any] = {"seconds": 3600, "write": 2}

@@ -2,11 +2,11 @@
 
 from typing import Any, TypeVar
 
-from weaver.core import batch, overlap, packs
+from weaver.core import batch
+from weaver.core.batch import Numbering, popular_packs
 from weaver.inputs.items import Frame
-from weaver.planner.decision import Decision
 from weaver.planner.items import ItemPlanner
-from weaver.planner.plan import Plan
+from weaver.planner.plan import Decision, Plan
 from weaver.planner.planner import Planner
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def plan_batch(items: ItemPlanner, ranked: dict[Any, list[T]], frame: Frame) -> 
 
 
 def choose_packs(items: ItemPlanner, requests: list[list[T]], budget: int) -> list[list[T]]:
-    settings, numbering = items.planner.state.settings, overlap.Numbering()
+    settings, numbering = items.planner.state.settings, Numbering()
     objects, sets = dict[int, T](), []
     for ranked in requests:
         try:
@@ -64,5 +64,5 @@ def choose_packs(items: ItemPlanner, requests: list[list[T]], budget: int) -> li
     size = int(min(room, (settings.bridge + 1) * usual))  # a request can get to its end
     # What one more cached token in the prompt costs.
     price = settings.cost(size + usual, size + 1) - settings.cost(size + usual - 1, size)
-    chosen = packs.choose(sets, numbering.weights, budget, size, price / 2)
+    chosen = popular_packs(sets, numbering.weights, budget, size, price / 2)
     return [[objects[number] for number in pack] for pack in chosen]

@@ -10,8 +10,7 @@ from weaver.core.cuts import MARK_TOKENS, NEARLY_WHOLE, Cuts, Spans
 from weaver.core.request import Request, Tie
 from weaver.errors import NothingToGoOn
 from weaver.excerpts import render
-from weaver.inputs.copies import body_of, replaced
-from weaver.inputs.fields import getter
+from weaver.inputs.fields import body_of, getter, replaced
 from weaver.inputs.items import Reader
 from weaver.settings import Settings
 from weaver.support.faults import Faults, logger

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from weaver.core.caches.model import CacheModel
 from weaver.core.changes import Restarted
 from weaver.core.request import Erasure
-from weaver.planner.decision import Decision
+from weaver.planner.plan import Decision
 from weaver.planner.stats import Stats
 
 Later = Callable[[], object] | None

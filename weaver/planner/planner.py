@@ -1,25 +1,67 @@
 """The one planning sequence, and the life of a decision: recorded, then observed or cancelled."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from weaver.core import cuts, spares
-from weaver.core.bridge import Bridge
+from weaver.core import cuts
+from weaver.core.bridge import Bridge, Candidate
 from weaver.core.changes import Restarted
-from weaver.core.cuts import Cuts
+from weaver.core.cuts import Cuts, without_spares
 from weaver.core.feedback import SILENT
 from weaver.core.replica import Replica
 from weaver.core.request import Erasure, Request
-from weaver.planner.decision import Decision, FullPrompt
+from weaver.errors import LoggableError
 from weaver.planner.excerpts import AS_SET, Earlier, Excerpts, Trim
-from weaver.planner.permission import Permit, first_permitted
+from weaver.planner.plan import Decision, FullPrompt
 from weaver.planner.state import State
 from weaver.settings import Settings
 from weaver.support.faults import Faults, logger
+
+Allow = Callable[[Any], object] | bool | None
+"""As the caller gives it."""
+Permit = Callable[[Candidate], bool]
+
+ATTEMPTS = 4
+"""Searches for one request. Each leaves out all that was refused before."""
+
+
+def first_permitted(search: Callable[[set[int]], Bridge | None], permit: Permit) -> Bridge | None:
+    verdicts: dict[Candidate, bool] = {}
+    refused: set[int] = set()
+    for _ in range(ATTEMPTS):
+        bridge = search(refused)
+        if bridge is None:
+            break
+        for each in bridge.added:
+            if each not in verdicts:
+                verdicts[each] = permit(each)
+        if all(map(verdicts.__getitem__, bridge.added)):
+            return bridge
+        refused = {each.key for each, verdict in verdicts.items() if not verdict}
+    return None
+
+
+def asks(allow: Allow, item: object) -> bool:
+    if allow is True:
+        return True
+    if not callable(allow):
+        raise LoggableError("allow is neither a function nor True")
+    try:
+        answer = allow(item)
+    except Exception as error:
+        raise LoggableError(f"allow raised {type(error).__name__}") from error
+    if inspect.iscoroutine(answer):
+        answer.close()
+    # A coroutine, a response or "no" would all count as true.
+    if answer is not None and type(answer).__name__ not in ("bool", "bool_"):
+        raise LoggableError(f"allow returned {type(answer).__name__}, not bool")
+    return bool(answer)
+
 
 if TYPE_CHECKING:
     from weaver.excerpts.cutter import Cutter
@@ -76,7 +118,7 @@ class Planner:
             shares, proposed = self.excerpts.propose(request, whole, count)
             request = replace(request, shares=shares)
         full = request
-        request = spares.wanted(full, count)
+        request = without_spares(full, count)
         if free and self.excerpts and request.shares:
             earlier = self.excerpts.earlier(request)
             order = earlier.order if earlier else None

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from weaver.core.changes import Change
+from weaver.core.changes import Change, Erasures
 from weaver.core.cluster import Cluster
-from weaver.core.erasures import Erasures
 from weaver.core.policies import POLICIES
 from weaver.core.request import Erasure
 from weaver.core.spec import Spec

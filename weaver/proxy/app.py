@@ -14,7 +14,7 @@ from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from weaver.api import Weaver, runtime_of
-from weaver.engines import ranks
+from weaver.engines.server import RANK_HEADER, url_and_rank
 from weaver.errors import RefusedError
 from weaver.formats import format_at
 from weaver.proxy.health import Health
@@ -24,7 +24,7 @@ from weaver.rewrite.exchange import HEADER, ID_HEADER, KEY_HEADERS, Exchange, as
 from weaver.rewrite.rewriter import Rewriter
 from weaver.rewrite.tenants import Caller
 from weaver.support.nesting import MAX_DEPTH
-from weaver.support.offloop import off_loop
+from weaver.support.threads import off_loop
 from weaver.telemetry.metrics import Metrics
 
 MAX_BODY_BYTES = 64 << 20
@@ -100,12 +100,12 @@ class Proxy:
         """Return the replicas of the servers that were tried, and the ranks not `asked` for."""
         if asked is None and not tried:
             return []
-        known = {ranks.parts(name)[1] for name in self._runtime.settings.replicas}
+        known = {url_and_rank(name)[1] for name in self._runtime.settings.replicas}
         asked = asked if asked in known else None
         return [
             name
             for name in self._runtime.settings.replicas
-            if self._upstream.server_of(name) in tried or asked not in (None, ranks.parts(name)[1])
+            if self._upstream.server_of(name) in tried or asked not in (None, url_and_rank(name)[1])
         ]
 
     def _exchange(self, scope: Scope, raw: bytes, tried: list[str]) -> Exchange | None:
@@ -115,7 +115,7 @@ class Proxy:
             self._tenants.check_route(scope["path"], raw)
             return None
         headers = Headers(scope=scope)
-        avoid = self._avoid(tried, headers.get(ranks.HEADER))
+        avoid = self._avoid(tried, headers.get(RANK_HEADER))
         caller = self._caller(headers)
         exchange = Exchange(self._rewriter, wire, raw, caller, avoid, is_repeated=bool(tried))
         if exchange.reason == "too_deep":
@@ -144,7 +144,7 @@ class Proxy:
             planned = outgoing.rewritten.planned.plan.replica if outgoing else None
             chosen = planned or self._runtime.planner.any_replica(self._avoid(tried)) or ""
             replica = self._upstream.server_of(chosen)
-            is_free = ranks.HEADER not in Headers(scope=scope)
+            is_free = RANK_HEADER not in Headers(scope=scope)
             rank = self._health.rank_of(planned, scope["path"]) if planned and is_free else ""
             has_spare = len(tried) + 1 < len(self._upstream.urls)
             relay = Relay(self._upstream, scope, raw, exchange, send, has_spare)

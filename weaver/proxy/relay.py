@@ -11,7 +11,7 @@ from starlette.types import Scope, Send
 from weaver.proxy.upstream import Upstream, passing
 from weaver.rewrite.exchange import HEADER, Exchange, Headers, for_a_check, for_another_body
 from weaver.rewrite.verifying import from_loop
-from weaver.support.offloop import off_loop
+from weaver.support.threads import off_loop
 
 _LOCATIONS = b"location", b"content-location"
 

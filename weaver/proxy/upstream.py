@@ -10,9 +10,9 @@ import aiohttp
 from starlette.types import Scope
 from yarl import URL
 
-from weaver.engines import ranks
+from weaver.engines.http import split_base
+from weaver.engines.server import RANK_HEADER, url_and_rank
 from weaver.errors import SettingsError
-from weaver.support.urls import split_base
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=3600)
 """A plain call is silent until its whole answer is there. A client that tires of that leaves."""
@@ -50,7 +50,7 @@ class Upstream:
 
     def server_of(self, replica: str) -> str:
         """Return its URL, unless a router stands between."""
-        return replica if self.header else ranks.parts(replica)[0]
+        return replica if self.header else url_and_rank(replica)[0]
 
     def relative(self, location: str, replica: str) -> str:
         """Return a URL at the upstream as the path that leads to it through the proxy."""
@@ -98,7 +98,7 @@ class Upstream:
         if readable and self.header:
             extra.append((self.header, replica))
         if rank:
-            extra.append((ranks.HEADER, rank))
+            extra.append((RANK_HEADER, rank))
         own |= {name.lower().encode() for name, _ in extra}
         headers = [
             (name.decode("latin-1"), value.decode(errors="replace"))

@@ -1,25 +1,71 @@
-"""Sends the checks' requests to the engine, and scores the answers."""
+"""Sends the checks' requests to the engine, none of them twice, and scores the answers."""
 
+import hashlib
 import json
 import os
 import secrets
+import threading
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import httpx
 
 from weaver.engines.http import Connection
 from weaver.engines.protocol import Engine, EngineError
-from weaver.formats.content import text_of
+from weaver.errors import WeaverError
 from weaver.formats.transcript import Json
+from weaver.formats.turns import text_of
 from weaver.formats.wire import WireFormat
 from weaver.quality.prompts import Case
-from weaver.quality.saved import Saved, key_of
 from weaver.quality.scoring import exact_match, f1
 from weaver.rewrite.checks import Scores, Send, Trial
 from weaver.rewrite.judging import PLANTS, Hearing, Judge, Said
+
+_HEADER = b'{"weaver_answers": 1}\n'
+
+
+def key_of(reader: str, texts: Iterable[str]) -> str:
+    """`reader` names all that an answer depends on beside its prompt, such as the model."""
+    spelled = json.dumps([reader, *texts])
+    return hashlib.sha256(spelled.encode()).hexdigest()[:32]
+
+
+class Saved:
+    def __init__(self, path: Path | None) -> None:
+        self.known = _load(path) if path else {}
+        self._path = path
+        self._lock = threading.Lock()
+
+    def keep(self, replies: Mapping[str, str]) -> None:
+        with self._lock:
+            self.known |= replies
+            if self._path:
+                with self._path.open("a", encoding="ascii") as file:
+                    file.write(json.dumps(replies) + "\n")
+
+
+def _load(path: Path) -> dict[str, str]:
+    """Start the file if it is new, and drop a last line that an interrupted run left torn."""
+    known: dict[str, str] = {}
+    with path.open("a+b") as file:
+        file.seek(0)
+        if not (header := file.readline(100)):
+            file.write(_HEADER)
+        elif header.rstrip() != _HEADER.rstrip():
+            raise WeaverError(f"{path} is not a file of answers that `weaver quality` wrote")
+        for number, line in enumerate(file.readlines(), 2):
+            if not line.endswith(b"\n"):
+                file.truncate(file.tell() - len(line))
+                break
+            try:
+                known |= {key: "" + answer for key, answer in json.loads(line).items()}
+            except (ValueError, TypeError, AttributeError, RecursionError):
+                raise WeaverError(f"{path}, line {number} is damaged") from None
+    return known
+
 
 _REFUSED = 400, 413, 422
 

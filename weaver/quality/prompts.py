@@ -10,8 +10,8 @@ from weaver.api import Weaver
 from weaver.engines.protocol import Engine, Messages
 from weaver.errors import WeaverError
 from weaver.formats.chat import Chat
-from weaver.formats.content import text_of
 from weaver.formats.terms import PROVIDERS
+from weaver.formats.turns import text_of
 from weaver.planner.plan import decision_of
 from weaver.prompt import PromptBuilder
 from weaver.rag.comparison import UNAFFECTED

@@ -1,9 +1,10 @@
-"""From retrieved items to a streamed answer: plan, prompt, engine, report."""
+"""From retrieved or preloaded items to a streamed answer: plan, prompt, engine, report."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from weaver.api import Weaver, runtime_of
@@ -89,3 +90,43 @@ class Answerer:
             raise
         self.weaver.observe(prompt.plan, usage.cached_tokens)
         return Answer("".join(pieces), prompt, usage, time.perf_counter() - start)
+
+
+QUESTION_TOKENS = 128
+_READY = "Ready?"
+
+
+class Preloaded(Answerer):
+    """Answers every question from all of the passages, which stay in their order."""
+
+    def __init__(self, engine: Engine, max_tokens: int, /, **settings: Any) -> None:
+        fixed = {"policy": "retrieval", "pin": 0, "bridge": 0}
+        super().__init__(engine, max_tokens, **settings | fixed)
+        self._builder = self._uncut
+
+    def load(
+        self, passages: Sequence[Any], scope: Hashable = None, file: Path | None = None
+    ) -> None:
+        """Compute the passages' KV now. Only the embedded engine can keep it in a `file`."""
+        engine = self._engine
+        prompt = self._builder.build(passages, _READY, scope=scope)
+        size = sum(engine.count(message["content"]) for message in prompt.messages)
+        preload = getattr(engine, "preload", None)
+        limits = {"window": engine.window, "cache": None if preload else engine.cache_tokens}
+        for name, limit in limits.items():
+            if limit and size + QUESTION_TOKENS + self._max_tokens > limit:
+                raise EngineError(
+                    f"the corpus has {size:,} tokens, which leaves no room to ask and answer in the"
+                    f" {name} of {limit:,}; use --mode hybrid or rag"
+                )
+        if preload is not None:
+            preload(prompt.messages, self.weaver.cache_salt(scope), file)
+            self.weaver.record(prompt.plan)
+        else:
+            self.answer(passages, _READY, scope=scope, max_tokens=1)
+
+
+def warm(answerer: Answerer, packs: Sequence[Sequence[Any]], scope: Hashable = None) -> None:
+    """Send each pack as a prompt. The most useful goes last, and so is the last to be evicted."""
+    for pack in reversed(packs):
+        answerer.answer(pack, _READY, scope=scope, max_tokens=1, allow=False, whole=True)

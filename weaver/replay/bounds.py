@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from weaver.core.overlap import Numbering, Overlaps
+from weaver.core.batch import Numbering, Overlaps
 from weaver.core.request import Request
 
 

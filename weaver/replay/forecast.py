@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, get_args
 
-from weaver.core import spares
+from weaver.core.cuts import without_spares
 from weaver.prompt import Layout as BuilderLayout
 from weaver.replay import shapes
 from weaver.replay.recording import Recording
@@ -86,7 +86,7 @@ def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advan
 
     def cost(own: Settings, keep: int | None = None) -> Tokens:
         tally = Tally(planner_for(own))
-        tally.run(spares.wanted(request, keep) for request in requests)
+        tally.run(without_spares(request, keep) for request in requests)
         advance(len(requests))
         return Tokens(tally.computed.sum(), tally.prompt)
 
@@ -98,7 +98,7 @@ def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advan
     for name, (options, asked) in _lossy(settings, sizes, has_text).items():
         steps[name] = _step(options, before, cost(plain.but(**options)), count)
         chosen = name if asked else chosen
-    wanted = [replace(row, request=spares.wanted(row.request, settings.keep)) for row in sample]
+    wanted = [replace(row, request=without_spares(row.request, settings.keep)) for row in sample]
     names = [name for name in shapes.SHAPES if name != "chat" or shapes.has_conversations(sample)]
     others = {name: _shape(wanted, name, settings, turn_tokens, advance) for name in names}
     return replace(_forecast(False, count, before, steps, chosen), other_layouts=others)

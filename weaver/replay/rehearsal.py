@@ -8,7 +8,7 @@ from weaver.errors import WeaverError
 from weaver.formats.transcript import Transcript, Turn
 from weaver.formats.usage import Counts
 from weaver.formats.wire import WireFormat
-from weaver.planner.decision import Decision
+from weaver.planner.plan import Decision
 from weaver.replay.tally import as_retrieved, charge, planner_for, serve
 from weaver.rewrite import appending
 from weaver.rewrite.memory import Memory

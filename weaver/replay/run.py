@@ -6,20 +6,26 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from weaver.core import spares
 from weaver.core.batch import plan_batch
+from weaver.core.cuts import without_spares
 from weaver.core.policies import POLICIES, PolicyName
 from weaver.core.request import Request
-from weaver.engines import flags
+from weaver.engines.layers import other_flags
 from weaver.errors import WeaverError
-from weaver.replay import bill, bounds, forecast, shapes, verdict
-from weaver.replay.fleet import Fleet
+from weaver.replay import bounds, forecast, shapes, verdict
 from weaver.replay.readers import Notes
 from weaver.replay.recording import Recording
 from weaver.replay.report import Assumed, Ceilings, Forecast, Report, Size, share_saved
-from weaver.replay.tally import Histogram, Tally, as_retrieved, planner_for
-from weaver.replay.timeline import Timeline
-from weaver.replay.trace import Trace, TraceRequest
+from weaver.replay.tally import (
+    Fleet,
+    Histogram,
+    Tally,
+    as_retrieved,
+    bill_of,
+    marked_throughout,
+    planner_for,
+)
+from weaver.replay.trace import Timeline, Trace, TraceRequest
 from weaver.rewrite.outline import ENGINE
 from weaver.settings import Settings
 
@@ -64,7 +70,7 @@ def replay(
     baseline = tallies["retrieval"]
     sizes = {max(round(capacity * factor), 1) for factor in SWEEP} - {capacity} if sweep else ()
     others = {n: (_tally("retrieval", n, settings), _tally(chosen, n, settings)) for n in sizes}
-    flagged = {f: _tally(chosen, capacity, s) for f, s in flags.alternatives(settings).items()}
+    flagged = {f: _tally(chosen, capacity, s) for f, s in other_flags(settings).items()}
 
     timeline, recurrence = Timeline(), bounds.Recurrence()
     sample: list[TraceRequest] = []
@@ -74,13 +80,13 @@ def replay(
         requests = [row.request for row in stretch]
         costs = {name: tally.run(requests) for name, tally in tallies.items()}
         if rules is not None and rules.markers:
-            usual.run(map(bill.marked_throughout, requests))
+            usual.run(map(marked_throughout, requests))
         if fleet is not None:
             fleet.run(requests)
         for tally in chain(*others.values(), flagged.values()):
             tally.run(requests)
         timeline.add([row.time for row in stretch], costs)
-        recurrence.add([spares.wanted(request, settings.keep) for request in requests])
+        recurrence.add([without_spares(request, settings.keep) for request in requests])
         for row, cost in zip(stretch, costs["retrieval"], strict=True):
             if room <= 0 or len(sample) == SAMPLE_REQUESTS:
                 break
@@ -122,7 +128,7 @@ def replay(
         notes=list(notes),
         replicas=fleet.outcomes() if fleet else {},
         flags={flag: tally.saving(tallies[chosen]) for flag, tally in flagged.items()},
-        bill=bill.bill(settings, baseline, tallies[chosen], usual),
+        bill=bill_of(settings, baseline, tallies[chosen], usual),
         forecast=foreseen,
     )
     contexts = len({row.request.context for row in sample})

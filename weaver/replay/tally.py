@@ -1,20 +1,21 @@
-"""A trace's requests through the planner that also serves, and the tally of their cost."""
+"""A trace's cost by the planner that also serves: on one engine, a fleet or a hosted API."""
 
 import functools
 import math
 import time
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, cycle
 from typing import Any
 
 from weaver.core.caches.model import Charge
-from weaver.core.request import Request
+from weaver.core.request import BreakpointLimits, Request
 from weaver.excerpts.cutter import Cutter
-from weaver.planner.decision import Decision
+from weaver.planner.plan import Decision
 from weaver.planner.planner import Planner
-from weaver.replay.report import Outcome, Spread, share_saved
+from weaver.replay.report import Bill, Outcome, Routing, Spread, Terms, share_saved
 from weaver.settings import Settings
 
 
@@ -105,3 +106,91 @@ class Tally:
             self._shifts.spread(),
             self.microseconds.spread(),
         )
+
+
+class _Way:
+    """Either one planner chooses among all replicas, or each has a planner and they take turns."""
+
+    def __init__(self, planners: list[Planner], replicas: int) -> None:
+        self._turns = cycle(enumerate(planners))
+        self.requests, self.computed, self.prompt = [0] * replicas, [0] * replicas, 0
+
+    def serve(self, request: Request, order: Sequence[int] | None = None) -> None:
+        turn, planner = next(self._turns)
+        decision = serve(planner, request, order)
+        self.requests[turn + decision.replica] += 1
+        self.computed[turn + decision.replica] += charge(planner, decision).computed
+        self.prompt += decision.request.prompt_tokens
+
+
+class Fleet:
+    """Where the order is chosen apart from the replica, one planner knows all that was sent. The
+    router by prefix knows each replica's cache exactly, and has the joint choice's limit on load.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        names, blind = settings.replicas, as_retrieved(settings)
+        each = max(settings.cache_tokens, settings.offload_tokens)
+        self._orders = planner_for(settings, cache_tokens=each * len(names))
+        planners = {
+            way: [planner_for(blind) for _ in names] for way in ("retrieval", "round_robin")
+        }
+        planners["by_prefix"] = [planner_for(blind, replicas=names)]
+        planners["joint"] = [planner_for(settings, replicas=names)]
+        self._ways = {way: _Way(some, len(names)) for way, some in planners.items()}
+
+    def run(self, requests: Iterable[Request]) -> None:
+        plain, turns, prefix, joint = self._ways.values()
+        for request in requests:
+            ordered = serve(self._orders, request)
+            plain.serve(request)
+            turns.serve(ordered.request, ordered.order)
+            prefix.serve(ordered.request, ordered.order)
+            joint.serve(request)
+
+    def outcomes(self) -> dict[str, Routing]:
+        before = sum(next(iter(self._ways.values())).computed)
+        return {
+            name: Routing(
+                share_saved(before, sum(way.computed)),
+                share_saved(way.prompt, sum(way.computed)),
+                *(round(max(n) * len(n) / (sum(n) or 1), 3) for n in (way.requests, way.computed)),
+            )
+            for name, way in self._ways.items()
+        }
+
+
+def marked_throughout(request: Request) -> Request:
+    """The usual way with a hosted API: cache markers after the head and after the last chunk."""
+    places = 0, len(request.history) + len(request.keys)
+    return replace(request, limits=BreakpointLimits(free=0, given=places))
+
+
+def bill_of(settings: Settings, before: Tally, after: Tally, usual: Tally) -> Bill | None:
+    if (rules := settings.rules) is None:
+        return None
+
+    def money(tokens: float) -> float:
+        return round(tokens * settings.input_price / 1e6, 6)
+
+    figures = rules.read, rules.write, rules.minimum, rules.seconds, rules.delay, rules.step
+    return Bill(
+        settings.engine,
+        Terms(settings.input_price, *figures),
+        no_caching=money(before.prompt),
+        mark_all=money(usual.cost) if rules.markers else None,
+        retrieval=money(before.cost),
+        weaver=money(after.cost),
+    )
+
+
+def warnings(bill: Bill) -> Iterator[str]:
+    for amount, what in (
+        (bill.weaver, "even where weaver places them. Leave `engine` unset and send no markers"),
+        (bill.mark_all or 0, "if you marked the head and last chunk of every prompt"),
+    ):
+        if amount > bill.no_caching:
+            more = amount / bill.no_caching - 1
+            yield (
+                f"Cache writes would cost more than they save, by {more:.1%} of the bill, {what}."
+            )

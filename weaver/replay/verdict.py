@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weaver.core.request import Request
-from weaver.engines import flags
-from weaver.replay.bill import warnings
+from weaver.engines.layers import best_flag
 from weaver.replay.recording import OBSTACLES, Recording
 from weaver.replay.report import Bill, Forecast, Report, Step
 from weaver.replay.shapes import SHAPES
+from weaver.replay.tally import warnings
 from weaver.rewrite.outline import ENGINE
 from weaver.settings import Settings, as_arguments, as_flags
 
@@ -84,7 +84,7 @@ def recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
             " model minds its place, see what --pin 1 would cost."
         )
     if recorded and recorded.chosen != "order":  # the rest is about the order alone
-        return verdict, [*lines, *filter(None, [flags.advice(report.flags)])]
+        return verdict, [*lines, *filter(None, [best_flag(report.flags)])]
     return verdict, [*lines, *_further(report)]
 
 
@@ -179,7 +179,7 @@ def _further(report: Report) -> Iterator[str]:
     saving = report.policies[report.policy].saving
     if (best_ := report.policies.get("best")) and best_.saving >= saving + SLIGHT:
         yield f"The best policy would save {best_.saving:.0%}."
-    if flag := flags.advice(report.flags):
+    if flag := best_flag(report.flags):
         yield flag
     if ways := report.replicas:
         yield (

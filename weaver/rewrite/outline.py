@@ -29,7 +29,7 @@ from weaver.formats.transcript import (
     words_of,
 )
 from weaver.formats.wire import WireFormat, as_json
-from weaver.planner.decision import Decision
+from weaver.planner.plan import Decision
 from weaver.rewrite.checks import acts
 from weaver.rewrite.cutting import of_arguments
 from weaver.rewrite.finders.fields import unscored

@@ -13,10 +13,9 @@ from weaver.formats.transcript import Coding, Hashed, Opaque, Part, Run, Transcr
 from weaver.inputs.items import Chunk, Frame
 from weaver.inputs.tokens import estimate
 from weaver.planner.aside import Phase
-from weaver.planner.decision import Decision, FullPrompt
 from weaver.planner.excerpts import Trim
 from weaver.planner.items import ItemPlanner
-from weaver.planner.plan import Plan, decision_of
+from weaver.planner.plan import Decision, FullPrompt, Plan, decision_of
 from weaver.rewrite import bridging
 from weaver.rewrite.cutting import cuttable_texts
 from weaver.rewrite.earlier import Versions

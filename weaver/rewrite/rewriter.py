@@ -5,19 +5,17 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from weaver.errors import SettingsError
-from weaver.formats import templating
-from weaver.formats.content import markers_in
 from weaver.formats.providers import SALTED
 from weaver.formats.transcript import Json, Transcript, Turn
+from weaver.formats.turns import markers_in
 from weaver.formats.usage import Counts
 from weaver.formats.wire import Indexes, WireFormat, reader_of
 from weaver.planner.aside import WEAVING, Phase
-from weaver.planner.decision import Decision, FullPrompt
-from weaver.planner.plan import decision_of
+from weaver.planner.plan import Decision, FullPrompt, decision_of
 from weaver.planner.stats import Stats
 from weaver.rewrite import body as bodies
 from weaver.rewrite import field, recall, rendering
-from weaver.rewrite.advice import Advice
+from weaver.rewrite.advice import Advice, Outlook
 from weaver.rewrite.finders import Finders
 from weaver.rewrite.hosted import HostedTerms
 from weaver.rewrite.labels import Labels, edited
@@ -25,8 +23,8 @@ from weaver.rewrite.learning import Learner, Lesson
 from weaver.rewrite.learning.telling import Teller
 from weaver.rewrite.memory import Memory, Recent, digest
 from weaver.rewrite.outline import Outliner
-from weaver.rewrite.outlook import Outlook
 from weaver.rewrite.recall import Allowed
+from weaver.rewrite.rendering import for_tokenize
 from weaver.rewrite.replies import Answer
 from weaver.rewrite.setbacks import Setbacks
 from weaver.rewrite.simulation import TokenFit, simulated
@@ -37,7 +35,7 @@ from weaver.rewrite.verifying import Verifier
 from weaver.rewrite.windows import Windows
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings
-from weaver.support.offloop import LIGHT
+from weaver.support.threads import LIGHT
 from weaver.telemetry.baseline import Whole
 from weaver.telemetry.reports import SEEN
 
@@ -217,7 +215,7 @@ class Rewriter:
             self._outliner.claim(decision, sent.rewritten.prompt, sent.rewritten.planned.units)
         tokens = None
         if (messages := request.wire.chat_messages(sent.body)) is not None:
-            rest = sent.body.get("cache_salt"), templating.for_tokenize(sent.body)
+            rest = sent.body.get("cache_salt"), for_tokenize(sent.body)
             tokens = FullPrompt(messages, sent.body.get("tools") or (), *rest)
         self._steps.record(sent.rewritten, tokens)
         assert request.came is not None

@@ -4,24 +4,22 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from weaver.core.erasures import EVERYTHING
+from weaver.core.changes import EVERYTHING
 from weaver.formats.transcript import Coding, Layout, Run, Transcript, Turn
 from weaver.formats.usage import Counts
 from weaver.planner.aside import WEAVING, Phase
-from weaver.planner.decision import FullPrompt
 from weaver.planner.items import ItemPlanner
-from weaver.planner.plan import decision_of
+from weaver.planner.plan import FullPrompt, decision_of
 from weaver.rewrite import cutting, layout
 from weaver.rewrite.chats import Chats, Thread
 from weaver.rewrite.earlier import Versions
-from weaver.rewrite.gains import Gain, Gains
 from weaver.rewrite.kept import Kept
-from weaver.rewrite.labels import relabel
+from weaver.rewrite.labels import has_scores, part_scores, relabel
+from weaver.rewrite.layout import Gain, Gains
 from weaver.rewrite.memory import Memory, Numbers
 from weaver.rewrite.planning import Planned, Planning, planned_turn
 from weaver.rewrite.recall import Allowed, choices, recall, restore
 from weaver.rewrite.references import shorten
-from weaver.rewrite.scores import has_scores, part_scores
 from weaver.rewrite.simulation import TokenFit
 from weaver.rewrite.templates import Templates
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from weaver.excerpts.marks import MARK
+from weaver.excerpts import MARK
 from weaver.formats.transcript import Coding, Document, Hashed, Mark, Part, Run, Turn
 from weaver.formats.wire import as_json
 from weaver.inputs.tokens import estimate

@@ -17,8 +17,7 @@ from weaver.formats.usage import figure
 from weaver.formats.wire import compact
 from weaver.planner.listener import Listener
 from weaver.planner.stats import Stats
-from weaver.rewrite.alarm import Alarm
-from weaver.rewrite.checks import STEPS, Check, Trial
+from weaver.rewrite.checks import MARGIN, STEPS, Check, Trial
 from weaver.rewrite.judging import PLANTS, SEEN_ENOUGH, Judge
 from weaver.rewrite.memory import Recent, number
 from weaver.rewrite.outline import OPTIONS
@@ -28,6 +27,36 @@ from weaver.store.entries import CHECK, Note
 from weaver.support.faults import Faults, logger
 from weaver.support.threads import ForkSafeLock, Worker
 from weaver.telemetry import totals
+
+LEVEL = 0.05
+HORIZON = 10_000
+"""With no harm past the margin, the chance of an alarm within so many checks is under `LEVEL`."""
+_STAKES = 0.05, 0.15, 0.35, 0.7
+"""The small ones find a slight harm, and the large ones find a grave one soon."""
+
+
+class Alarm:
+    """It bets that each loss exceeds the margin, and rings once its capital has grown 20 times.
+
+    With no harm the bets are at best fair, so Ville's inequality bounds that chance. Half of the
+    capital is there at the start. The rest comes bit by bit, as in Shiryaev and Roberts's test, so
+    that a harm which begins late is found too.
+    """
+
+    def __init__(self) -> None:
+        self._capital = [0.5] * len(_STAKES)
+
+    @property
+    def rings(self) -> bool:
+        return sum(self._capital) / len(_STAKES) >= 1 / LEVEL
+
+    def add(self, loss: int) -> None:
+        """Take 1 for an answer that did worse than its control, -1 for a better one, or 0."""
+        self._capital = [
+            (capital + 0.5 / HORIZON) * (1 + stake * (loss - MARGIN))
+            for capital, stake in zip(self._capital, _STAKES, strict=True)
+        ]
+
 
 AT_ONCE = 2
 """Checks, each of which makes one call at a time."""

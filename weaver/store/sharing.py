@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from weaver.core.caches.model import CacheModel
 from weaver.core.changes import Cancelled, Recorded, Restarted
 from weaver.core.request import Erasure
-from weaver.planner.decision import Decision
 from weaver.planner.listener import Later, Listener
+from weaver.planner.plan import Decision
 from weaver.planner.state import State
 from weaver.store.base import Store
 from weaver.store.entries import CHECK, Entry, Note

@@ -1,5 +1,6 @@
-"""A lock and a background thread that survive a fork."""
+"""A lock and a background thread that survive a fork, and work that is kept off an event loop."""
 
+import asyncio
 import contextlib
 import os
 import queue
@@ -7,6 +8,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from os import getpid
+from typing import TypeVar
 
 _GLANCE = 0.25
 
@@ -130,3 +135,24 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_registry.in_parent,
         after_in_child=_registry.in_child,
     )
+
+
+T = TypeVar("T")
+
+LIGHT = 16 << 10
+"""Bytes. Whatever a text of this size holds, the work on it takes milliseconds."""
+_LARGE = 1 << 20
+"""Larger texts have threads of their own, and few, since each takes much memory."""
+
+
+async def off_loop(size: int, function: Callable[..., T], *arguments: object) -> T:
+    if size <= LIGHT:
+        return function(*arguments)
+    pool = _pool(getpid(), 4 if size > _LARGE else 8)
+    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """A fork has none of its parent's threads. The loop's own pool is left for name lookups."""
+    return ThreadPoolExecutor(threads, "weaver")

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weaver.core import spares
 from weaver.core.caches import new_cache
 from weaver.core.caches.model import CacheModel, Record
 from weaver.core.changes import Restarted
+from weaver.core.cuts import without_spares
 from weaver.core.replica import Replica
 from weaver.core.request import Erasure, Request
-from weaver.planner.decision import Decision
 from weaver.planner.listener import Listener
+from weaver.planner.plan import Decision
 from weaver.planner.state import State
 from weaver.planner.stats import Stats
 from weaver.settings import STORE_SCHEMES
@@ -77,7 +77,7 @@ class Baseline(Listener):
             came, sent, order = whole.came, whole.sent, range(len(whole.sent.keys))
         else:
             is_off = decision.phase.aside or self._state.settings.shadow
-            wanted = spares.wanted(decision.retrieved, self._state.settings.keep)
+            wanted = without_spares(decision.retrieved, self._state.settings.keep)
             came = decision.request if is_off else wanted
             sent, order = decision.request, decision.order
         new = decision.memo["baseline"] = self._follow(decision.replica, came, sent, order)

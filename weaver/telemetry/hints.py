@@ -7,8 +7,8 @@ from functools import partial
 
 from weaver.core.caches.model import CacheModel
 from weaver.core.request import Request
-from weaver.planner.decision import Decision
 from weaver.planner.listener import Later, Listener
+from weaver.planner.plan import Decision
 from weaver.support.faults import logger
 
 SAMPLE, PAUSE = 200, 20_000

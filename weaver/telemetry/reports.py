@@ -7,8 +7,8 @@ from cachetools import LRUCache
 
 from weaver.core.caches.model import CacheModel
 from weaver.core.feedback import CLOSE
-from weaver.planner.decision import Decision
 from weaver.planner.listener import Later, Listener
+from weaver.planner.plan import Decision
 from weaver.support.faults import logger
 
 SEEN = "seen"

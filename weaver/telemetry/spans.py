@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from weaver.core.caches.model import CacheModel
-from weaver.planner.decision import Decision
 from weaver.planner.listener import Later, Listener
+from weaver.planner.plan import Decision
 from weaver.telemetry.baseline import followed
 from weaver.telemetry.reports import SEEN
 

@@ -14,9 +14,9 @@ from weaver.core.caches.model import CacheModel
 from weaver.core.request import Request
 from weaver.errors import LoggableError, SettingsError
 from weaver.inputs.items import ASSUMED_TOKENS
-from weaver.inputs.scopes import spell
-from weaver.planner.decision import Decision
+from weaver.inputs.keys import spell
 from weaver.planner.listener import Later, Listener
+from weaver.planner.plan import Decision
 from weaver.settings import Settings
 from weaver.support.faults import Faults
 

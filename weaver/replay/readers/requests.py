@@ -12,9 +12,8 @@ from weaver.errors import WeaverError
 from weaver.replay.readers import fields, hints, spans, written_rows
 from weaver.replay.readers.fields import Fields, Row, Written, decoded, first, plain
 from weaver.replay.readers.forms import Form
-from weaver.replay.readers.source import Notes
+from weaver.replay.readers.source import Notes, spool
 from weaver.replay.readers.times import Times
-from weaver.support.spool import spool
 from weaver.telemetry.trace import MAX_CHUNKS
 
 _NAMES_A_CHUNK = (*fields.CHUNK_ID, *fields.DOCUMENT_ID, *fields.TEXT)

@@ -2,11 +2,13 @@
 
 import gzip
 import io
+import json
+import sqlite3
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -126,3 +128,20 @@ def cleaned(line: str) -> str:
     """Strip a line, also of the marks that files keep when they are joined or pasted."""
     text = line.strip().lstrip("\ufeff").rstrip("\x1a")
     return "" if text == "```" else text
+
+
+@contextmanager
+def spool(schema: str) -> Iterator[sqlite3.Connection]:
+    """It stays in memory while it is small, and SQLite deletes its file."""
+    try:
+        with closing(sqlite3.connect("")) as database:
+            database.executescript(f"PRAGMA journal_mode = OFF; {schema}")
+            yield database
+    except sqlite3.Error as error:
+        raise WeaverError(f"cannot sort the trace in the temporary folder: {error}") from None
+
+
+def stored(database: sqlite3.Connection, column: str, table: str, rowid: int) -> Any:
+    """Return a value that was stored as JSON."""
+    found = database.execute(f"SELECT {column} FROM {table} WHERE rowid = ?", [rowid])
+    return json.loads(found.fetchone()[0])

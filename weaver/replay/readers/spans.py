@@ -8,9 +8,8 @@ from typing import Any
 from weaver.errors import WeaverError
 from weaver.replay.readers import fields
 from weaver.replay.readers.fields import Fields, Row, first
-from weaver.replay.readers.source import Notes
+from weaver.replay.readers.source import Notes, spool, stored
 from weaver.replay.readers.times import Times
-from weaver.support.spool import spool, stored
 from weaver.telemetry.trace import MAX_CHUNKS
 
 _MARKS = ("resourcespans", "spanid", "contextspanid", "spankind", "openinferencespankind")

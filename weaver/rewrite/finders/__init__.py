@@ -5,14 +5,21 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from weaver.errors import SettingsError
-from weaver.excerpts.marks import is_json
+from weaver.excerpts import is_json
 from weaver.formats.transcript import Transcript, Turn, words_of
-from weaver.rewrite.finders import lists, records, views
-from weaver.rewrite.finders.finder import Finder, Found, Span, UnclearError, check_count
+from weaver.rewrite.finders import lists, records
+from weaver.rewrite.finders.finder import (
+    Finder,
+    Found,
+    Span,
+    UnclearError,
+    View,
+    check_count,
+    inner_view,
+)
 from weaver.rewrite.finders.runs import part_spans, with_run
 from weaver.rewrite.finders.split import Split
 from weaver.rewrite.finders.tags import Tags
-from weaver.rewrite.finders.views import View
 from weaver.settings import ProxySettings
 
 MAX_ALL_DOCUMENTS = 5000
@@ -122,7 +129,7 @@ class Finders:
         elif turn.first_result is not None and turn.retrieves and not turn.for_code:
             found = lists.search_results(text)
         elif found is None and self.is_open(turn):
-            inner = views.inner(text) if turn.retrieves else None
+            inner = inner_view(text) if turn.retrieves else None
             if inner and (found := self._found(turn, inner.text, ())):
                 view = inner
             else:

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from weaver.excerpts.marks import is_json
+from weaver.excerpts import is_json
 from weaver.formats.transcript import Coding
 from weaver.rewrite.body import MAX_VALUES
 from weaver.rewrite.finders import records
 from weaver.rewrite.finders.fields import is_label
 from weaver.rewrite.finders.finder import (
+    STRING,
     Extent,
     Found,
     Span,
@@ -21,7 +22,6 @@ from weaver.rewrite.finders.finder import (
     counts_up,
     has_words,
 )
-from weaver.rewrite.finders.views import STRING
 
 _DEPTH = 3
 """Objects that may lie around a list."""

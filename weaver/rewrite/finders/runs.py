@@ -18,8 +18,7 @@ from weaver.formats.transcript import (
     words_of,
 )
 from weaver.rewrite.finders import fields
-from weaver.rewrite.finders.finder import Extent, Found, Span, UnclearError, counts_up
-from weaver.rewrite.finders.views import STRING, View
+from weaver.rewrite.finders.finder import STRING, Extent, Found, Span, UnclearError, View, counts_up
 
 
 class _Parts:

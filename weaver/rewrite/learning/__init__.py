@@ -15,12 +15,10 @@ from weaver.formats.transcript import Transcript, Turn
 from weaver.rewrite.finders import MAX_ALL_DOCUMENTS
 from weaver.rewrite.finders.finder import UnclearError
 from weaver.rewrite.learning.conversations import Conversations, new_turns
-from weaver.rewrite.learning.layouts import Layouts
-from weaver.rewrite.learning.pages import Page
+from weaver.rewrite.learning.layouts import Layouts, Selection
+from weaver.rewrite.learning.pages import Page, TemplateLines
 from weaver.rewrite.learning.readings import Reading, readings
-from weaver.rewrite.learning.selections import Selection
 from weaver.rewrite.learning.telling import Teller
-from weaver.rewrite.learning.template_lines import TemplateLines
 from weaver.rewrite.learning.trials import Subject, Trial
 from weaver.rewrite.memory import Memory, digest
 from weaver.support.threads import ForkSafeLock

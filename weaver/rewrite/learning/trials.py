@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from weaver.formats.transcript import Document, Run, Transcript, Turn, words_of
-from weaver.rewrite.finders import views
 from weaver.rewrite.finders.fields import unscored
+from weaver.rewrite.finders.finder import View, inner_view
 from weaver.rewrite.finders.records import PASSAGE
 from weaver.rewrite.finders.runs import part_spans, with_run
-from weaver.rewrite.finders.views import View
 from weaver.rewrite.learning.conversations import question_of
 from weaver.rewrite.learning.evidence import Stage
 from weaver.rewrite.learning.joins import Stretch
@@ -48,7 +47,7 @@ class Subject:
 
     @cached_property
     def view(self) -> View:
-        inner = views.inner(self.text) if self.turn.role == "tool" else None
+        inner = inner_view(self.text) if self.turn.role == "tool" else None
         return inner or View.of(self.text)
 
     def listed(self) -> Reading | None:
