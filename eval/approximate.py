@@ -3,6 +3,17 @@
 Each row of the trace has a `query`, its `answers` and the retrieved `chunks`, and the corpus has
 their `text`. Every question is put in every arm. The figures are paired differences from full
 prefill, with 95% intervals.
+
+For docs/results/comparison.md, run this with the `rag` and `report` extras for each of the articles
+1973_oil_crisis and Harvard_University. The prompt was chosen on a third.
+
+    python -m eval.approximate SQUAD_TRACE SQUAD_CORPUS --document ARTICLE -k 3 --max-tokens 12
+        --model HuggingFaceTB/SmolLM2-360M-Instruct --answers ARTICLE.jsonl
+    python -m eval.report ARTICLE.jsonl... --plot docs/results/comparison.svg
+
+Each article starts with a cold cache of 16,384 tokens, and takes about 40 minutes and 13 GB in
+float32. Times include encoding the chunks that are not yet cached. The report has more arms than
+the page, and also each one's log likelihood.
 """
 
 import argparse

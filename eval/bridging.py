@@ -1,6 +1,8 @@
 """Retrieval order, `best` and bridging on a real engine, beside the cost model's predictions.
 
 The engine is timed first, and the `bridge` arm uses those prices. The arms take turns.
+
+For docs/results/benchmarks.md, vLLM ran in float32 with blocks of 32, and answers had 12 tokens.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 It starts vLLM itself, since it also resets its cache and restarts it. The three arms take turns,
 each under a salt of its own, while a second client sends other prompts at random times.
+
+For docs/results/benchmarks.md, each arm sent 200 SQuAD requests to a cache of 23,296 tokens.
 """
 
 import contextlib

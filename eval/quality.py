@@ -2,6 +2,14 @@
 
 Each row of the trace has a `query`, its `answers` and five or more `chunks`. Those past the fifth
 are used only as spares.
+
+The readers run in float32, greedily, on the prompt builder's whole prompt. Labels are left out,
+since flan-t5 may give one of six digits as its answer. Intervals are by Bonett and Price's method.
+For the answers under excerpts in docs/results/quality.md, with each set left out of training:
+
+    python -m eval.train DATA --left-out models
+    python -m eval.quality TRACE CORPUS --model google/flan-t5-small --arm excerpt=auto
+        --trees models/SET.json --questions N
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""What routing to data-parallel ranks saves, on a real vLLM that has several."""
+"""What routing to data-parallel ranks saves, on a real vLLM that has several.
+
+For docs/results/benchmarks.md, four clients sent 200 SQuAD requests through the proxy, to two ranks
+with 6,144 tokens of cache each. The figures are the means of two runs.
+"""
 
 import argparse
 import random

@@ -3,6 +3,12 @@
 The peer must be importable: pip install --no-deps --target .peer headroom-ai==0.42.0
 Every arm gets the same questions, from each set that `eval.evidence` names, and no cache. Weaver's
 arms use the model from `eval.train --left-out` that has not seen the set.
+
+    python -m eval.train DATA --left-out models
+    PYTHONPATH=.peer python -m eval.tradeoff DATA models
+
+The line through `auto` varies its price. `TextCrusher` gets a request's chunks as one text, best
+first, though it favours a text's end.
 """
 
 import argparse
