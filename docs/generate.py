@@ -16,7 +16,7 @@ import typer
 
 from weaver import Stats, Weaver
 from weaver.cli import app
-from weaver.core.cost import Rules
+from weaver.core.spec import Rules
 from weaver.formats import terms
 from weaver.planner.stats import Arm
 from weaver.settings import ProxySettings, Settings
@@ -51,27 +51,16 @@ def settings(proxy_only: bool) -> str:
     return table(("setting", "default", "meaning"), rows)
 
 
-def option(param: Any) -> tuple[str, str]:
-    """Return its names and its help, which ends with the default in brackets."""
-    names = param.opts if param.param_type_name == "option" else [param.name.upper()]
-    default = "required" if param.required else shown(param.default)
-    meaning = (param.help or "") + (f" [{default}]" if default else "")
-    return ", ".join(f"`{name}`" for name in names), meaning
-
-
 def commands() -> str:
-    """An option that several commands share is described under the first of them."""
+    """Only the options' names, since `--help` describes them."""
     group: Any = typer.main.get_command(app)
-    parts: list[str] = []
-    seen: set[tuple[str, str]] = set()
+    parts = []
     for name, command in group.commands.items():
-        rows = [option(param) for param in command.params]
-        parts += [f"## weaver {name}\n", f"{command.help}\n"]
-        if new := [row for row in rows if row not in seen]:
-            parts.append(table(("option", "meaning"), new))
-        if shared := [row[0] for row in rows if row in seen]:
-            parts.append(f"As above: {', '.join(shared)}.\n")
-        seen.update(rows)
+        options = [param for param in command.params if param.param_type_name == "option"]
+        names = ", ".join(f"`{flag}`" for option in options for flag in option.opts)
+        arguments = [param.name.upper() for param in command.params if param not in options]
+        usage = " ".join(["weaver", name, *arguments])
+        parts += [f"## {usage}\n", f"{command.help}\n", f"Options: {names}.\n"]
     return "\n".join(parts)
 
 
@@ -103,21 +92,38 @@ def metrics() -> str:
     return table(("metric", "meaning"), rows)
 
 
-def hosted_terms() -> str:
-    def figures(rules: Rules) -> list[str]:
-        own = rules.minimum, rules.step, rules.seconds, rules.read, rules.write, rules.delay
-        return [f"{figure:,g}" for figure in (*own, rules.markers)]
+def figures(rules: Rules) -> dict[str, str]:
+    """By the settings that replace them."""
+    named = {
+        "`min_cached_tokens`": rules.minimum,
+        "`block_size`": rules.step,
+        "`cache_seconds`": rules.seconds,
+        "`cached_price`": rules.read,
+        "`write_price`": rules.write,
+        "`write_seconds`": rules.delay,
+        "markers": rules.markers,
+    }
+    return {name: f"{figure:,g}" for name, figure in named.items()}
 
-    rows = []
-    for kind, usual in terms.PROVIDERS.items():
-        for row in (row for row in terms.TABLE if row.kind == kind):
-            models = ", ".join(f"`{name}`" for name in row.models.split())
-            links = ", ".join(f"[{name}]({terms.SOURCES[name]})" for name in row.sources)
-            rows.append((f"`{kind}`", models, *figures(row.rules), links, row.date))
-        rows.append((f"`{kind}`", "any other, or none", *figures(usual), "", ""))
-    names = "min_cached_tokens block_size cache_seconds cached_price write_price write_seconds"
-    settings = (f"`{name}`" for name in names.split())
-    return table(("API", "models", *settings, "markers", "sources", "read"), rows)
+
+def hosted_terms() -> str:
+    """Each API's usual terms, and then what differs for each model."""
+    usual = {kind: figures(rules) for kind, rules in terms.PROVIDERS.items()}
+    apis = [(f"`{kind}`", *own.values()) for kind, own in usual.items()]
+    models = []
+    for row in terms.TABLE:
+        names = ", ".join(f"`{name}`" for name in row.models.split())
+        own = figures(row.rules)
+        changes = [f"{term} {own[term]}" for term in own if own[term] != usual[row.kind][term]]
+        models.append((f"`{row.kind}`", names, "; ".join(changes) or "none"))
+    sources = ", ".join(f"[{name}]({url})" for name, url in terms.SOURCES.items())
+    dates = " and ".join(sorted({row.date for row in terms.TABLE}))
+    parts = (
+        table(("API", *usual["openai"]), apis),
+        table(("API", "models", "changes"), models),
+        f"Sources, read on {dates}: {sources}.\n",
+    )
+    return "\n".join(parts)
 
 
 SECTIONS: dict[str, Callable[[], str]] = {

@@ -1,10 +1,14 @@
-"""The manual's links lead somewhere, and the README leads to every page."""
+"""The manual's links lead somewhere, and the README leads to an index of every page."""
 
 import re
 
 import pytest
 
-from tests.docs.pages import PAGES, name_of
+from tests.docs.pages import DOCS, PAGES, name_of
+from tests.support import ROOT
+
+INDEX = DOCS / "README.md"
+OTHERS = [ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md")]
 
 
 def prose(page):
@@ -22,7 +26,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, *OTHERS], ids=name_of)
 def test_links_lead_somewhere(page):
     def leads(target, anchor):
         return target.exists() and (not anchor or anchor in anchors(target))
@@ -30,8 +34,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links(page) if not leads(*link)] == []
 
 
-def test_the_readme_lists_every_page():
-    readme, *pages = PAGES
-    listed = {target for target, _ in links(readme)}
-    assert pages
-    assert [name_of(page) for page in pages if page.resolve() not in listed] == []
+def test_the_readme_leads_to_an_index_of_every_page():
+    assert INDEX.resolve() in {target for target, _ in links(ROOT / "README.md")}
+    listed = {target for target, _ in links(INDEX)} | {INDEX.resolve()}
+    assert [name_of(page) for page in [*PAGES, *OTHERS] if page.resolve() not in listed] == []

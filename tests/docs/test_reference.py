@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from operator import itemgetter
 
 import pytest
 import typer
@@ -31,20 +32,26 @@ def test_no_page_is_out_of_date():
     assert stale == [], "run `make docs`"
 
 
-def options():
-    commands = typer.main.get_command(app).commands.values()
-    return {name for c in commands for p in c.params for name in p.opts if name.startswith("-")}
-
-
 @pytest.mark.parametrize(
     ("page", "names"),
     [
         ("settings.md", set(ProxySettings.model_fields)),
         ("metrics.md", {field.name for field in dataclasses.fields(Stats)}),
-        ("commands.md", options()),
     ],
-    ids=["settings", "stats", "options"],
+    ids=["settings", "stats"],
 )
 def test_every_name_is_described(page, names):
     assert names
-    assert names - described(page) == set(), "give these a docstring or help, and run `make docs`"
+    assert names - described(page) == set(), "give these a docstring, and run `make docs`"
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands.items(), ids=itemgetter(0))
+def test_every_option_is_listed_under_its_command_and_has_help(command):
+    name, command = command
+    (section,) = re.findall(
+        rf"^## weaver {name}\b(.*?)^(?:##|<!--)", read("commands.md"), re.S | re.M
+    )
+    options = {flag for param in command.params for flag in param.opts if flag.startswith("-")}
+    assert options
+    assert options - set(re.findall(r"`([^`]+)`", section)) == set()
+    assert [param.name for param in command.params if not param.help] == []

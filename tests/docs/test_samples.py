@@ -5,12 +5,14 @@ import re
 import shlex
 import tomllib
 
+import httpx
 import pytest
 import typer
 
 from tests import standin
 from tests.docs.pages import DOCS, PAGES, cases, name_of, samples
 from tests.support import VLLM_URL, blocks, needs_vllm
+from weaver.adapters.client import Middleware
 from weaver.cli import app
 from weaver.doctor import checks
 from weaver.settings import ProxySettings
@@ -76,6 +78,16 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "corpus.jsonl").write_text(CORPUS)
 
 
+def record_a_shadow_run(path):
+    """Two requests, of which weaver would reorder the second."""
+    leave, pay = (f"<doc>{f'The rules for {topic}. ' * 20}</doc>" for topic in ("leave", "pay"))
+    middleware = Middleware(tag="doc", shadow=True, trace=path, trace_text=True)
+    with standin.serving(standin.sglang()) as engine, middleware.wrap(httpx.Client()) as client:
+        for prompt in (f"{leave}\n{pay}\nHow much leave?", f"{pay}\n{leave}\nWhen is pay day?"):
+            body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 20}
+            client.post(f"{engine.url}/v1/chat/completions", json=body).raise_for_status()
+
+
 @pytest.mark.usefixtures("folder")
 @pytest.mark.parametrize(("earlier", "sample"), cases(python_cases()))
 def test_python_runs_all_that_it_defines_without_a_warning(earlier, sample, monkeypatch, caplog):
@@ -111,6 +123,8 @@ def test_a_command_has_the_options_that_it_is_given(line):
 def test_a_command_runs(line, cli, monkeypatch):
     monkeypatch.setattr(checks, "LENGTH", 300)
     name, *arguments = shlex.split(line.replace(SERVER, VLLM_URL or SERVER), comments=True)[1:]
+    if "shadow.jsonl" in arguments:
+        record_a_shadow_run("shadow.jsonl")
     if "hybrid" in arguments:  # spares the timing, for which `weaver calibrate` has a sample
         monkeypatch.setenv("WEAVER_CACHED_PRICE", "0.1")
     if name in ("ask", "demo", "quality"):
