@@ -11,7 +11,7 @@ from contextlib import closing
 from statistics import fmean, stdev
 
 from eval import arguments
-from eval.first_token import by_article
+from eval.workload import by_article
 from weaver.engines import connect
 from weaver.engines.probe import Prices, probe
 from weaver.rag.answer import Answer

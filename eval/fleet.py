@@ -16,9 +16,8 @@ from typing import Any
 
 import redis
 
-from eval.first_token import by_article
 from eval.savings import served, share
-from eval.workload import topical
+from eval.workload import by_article, topical
 from weaver import Chunk, Weaver
 from weaver.api import runtime_of
 from weaver.engines.discovery import discover

@@ -23,7 +23,7 @@ from typing import Any
 import httpx
 
 from eval import arguments
-from eval.first_token import by_article
+from eval.workload import by_article
 from weaver import Weaver
 from weaver.engines.discovery import discover
 from weaver.engines.protocol import EngineError, Usage

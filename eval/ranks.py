@@ -17,7 +17,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
-from eval.first_token import by_article
+from eval.workload import by_article
 from weaver.engines.discovery import discover
 from weaver.proxy import create_app
 from weaver.replay.readers import rows

@@ -1,7 +1,11 @@
-"""Seeded retrieval traffic with text, for the benchmarks that need no data."""
+"""Retrieval traffic for the benchmarks: generated from a seed, or a trace's by article."""
 
 import random
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from weaver.replay.readers import rows
 
 _FILLER = " the quick brown fox jumps over a lazy dog" * 22  # about 200 tokens
 
@@ -25,3 +29,11 @@ def overlapping(size: int, pool: int, seed: int = 0) -> Iterator[list[int]]:
     rng = random.Random(seed)
     while True:
         yield rng.sample(range(pool), size)
+
+
+def by_article(trace: Path) -> list[list[dict[str, Any]]]:
+    """Group the questions by article, in order of appearance, so that a short run has repeats."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for place, (_, row) in enumerate(rows(trace)):
+        groups.setdefault(row["gold"][0].partition("#")[0], []).append(row | {"place": place})
+    return list(groups.values())

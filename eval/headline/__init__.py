@@ -1,0 +1,1 @@
+"""The headline benchmark: a real vLLM under load, directly and through each proxy."""

@@ -1,0 +1,71 @@
+import json
+import random
+
+import pytest
+
+from eval.headline import table
+from eval.headline.__main__ import main
+from eval.headline.clients import Run, Timing
+from eval.headline.traffic import TURNS, Source
+from tests.support import VLLM_URL, needs_vllm
+
+WORDS = ["river", "mill", "town", "bridge", "market", "tower", "harbour", "field", "road", "wall"]
+
+
+def folder(path, turns=1, articles=40):
+    """Each article has four passages, and twelve requests that rank them at random."""
+    rng = random.Random(0)
+    names = {a: [f"a{a}#{n}" for n in range(4)] for a in range(articles)}
+    corpus = [
+        {"id": name, "text": f"The {' '.join(rng.choices(WORDS, k=40))} is number {n}."}
+        for n, name in enumerate(name for each in names.values() for name in each)
+    ]
+    trace = [
+        {"query": f"What of place {a}, {n}?", "gold": chunks[:1], "chunks": rng.sample(chunks, 4)}
+        | ({"session": f"{a}-{n // turns}"} if turns > 1 else {})
+        for a, chunks in names.items()
+        for n in range(12)
+    ]
+    for name, rows in ("trace", trace), ("corpus", corpus):
+        (path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("points", "rate"),
+    [
+        ([(1, 0.5), (2, 0.5), (4, 2)], 3),
+        ([(1, 0.5), (3, 2), (5, 0.9)], 2),  # the first crossing counts
+        ([(1, 0.5), (3, 0.9)], 3),
+        ([(1, 1.5)], None),
+    ],
+)
+def test_the_rate_that_is_sustained(points, rate):
+    assert table.sustained(points, limit=1) == pytest.approx(rate)
+
+
+def test_a_ratio_is_to_the_direct_run_of_the_same_seed():
+    def runs(*seconds):
+        return [Run(each, [Timing(1, 0.5, 100, 80)] * 4, {}) for each in seconds]
+
+    *_, row = table.at_one_load({table.DIRECT: runs(4, 8), "other": runs(2, 2)})
+    assert row == "| other | 2.00 | 3.00 (2.00 to 4.00) | 0.50 | 0.50 | 100 | 80 |"
+
+
+@pytest.mark.parametrize("turns", [1, TURNS])
+def test_no_timed_passage_is_in_a_lesson(tmp_path, turns):
+    traffic = Source(folder(tmp_path, turns), passages=4).traffic(12, articles=1, seed=1)
+    assert [len(each) for each in traffic.timed] == [turns] * (12 // turns)
+    name = traffic.timed[0][0].context.partition("\n")[0]
+    assert traffic.lessons
+    assert not any(name in turn.context for each in traffic.lessons for turn in each)
+
+
+@needs_vllm
+def test_it_runs_on_real_vllm(tmp_path, capsys):
+    small = "--requests=3", "--answer-tokens=2", "--seeds=1", "--clients=1", "--limit=600"
+    main([str(folder(tmp_path)), f"--engine={VLLM_URL}", "--arm=--auto", *small])
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.count("|") == 8]
+    direct, woven, cached = (int(row[-1]) for row in rows[2:])
+    assert cached < woven < 0.7 * direct
