@@ -47,15 +47,17 @@ def numbers_in(texts: Iterable[str]) -> set[str]:
 
 
 def key_line(labels: Mapping[str, str]) -> str:
-    """Take the client's label for each of weaver's, in the client's order."""
+    """Take the client's label for each of weaver's, in the client's order.
+
+    The wording is measured: a small model leans on the ranking, which it can no longer see
+    otherwise, and it cites any of the client's numbers that the key shows.
+    """
     by_rank: dict[str, list[str]] = {}
     for own, theirs in labels.items():
-        by_rank.setdefault(theirs, []).append(own)
-    ranks = list(by_rank)
-    listed = " ".join(map("/".join, by_rank.values()))
-    if len(ranks) == 1:
-        return f"Source {ranks[0]} is {listed}."
-    return f"Sources {ranks[0]}-{ranks[-1]} are {listed}."
+        by_rank.setdefault(theirs, []).append(f"[{own}]")
+    first = next(iter(by_rank))
+    start = "" if first == "1" else f", from source {first}"
+    return f"Most relevant first{start}: {' '.join(map('/'.join, by_rank.values()))}"
 
 
 def relabel(prompt: Transcript) -> Transcript:
