@@ -71,6 +71,7 @@ def test_importing_loads_nothing_heavy(module):
         "openai",
         "anthropic",
     } & set(loaded)
+    assert module == "weaver.cli" or not {"httpx", "numpy"} & set(loaded)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from weaver.engines.kv_listener import KvEvents
+from weaver.engines.kv_listener import AUTO, KvEvents
 from weaver.engines.lookup import ServerLookup
 from weaver.errors import SettingsError, check_count
 from weaver.inputs import tokens
@@ -39,6 +39,8 @@ class Runtime:
     ) -> None:
         if given.kv_events and not given.url:
             raise SettingsError("kv_events: it needs the URL of that vLLM server in `engine`")
+        if given.kv_events == AUTO and given.kv_replay:
+            raise SettingsError("kv_replay: with kv_events=auto, the engine tells that")
         count = tokens.counter(given.tokenizer)
         self.given, self.faults = given, Faults()
         self.lookup = ServerLookup(given, self.faults, self._server_found, routes)

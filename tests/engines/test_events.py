@@ -13,15 +13,18 @@ import httpx
 import msgpack
 import pytest
 import zmq
+from starlette.testclient import TestClient
 
 from tests import standin
 from tests.support import VLLM_EVENTS, VLLM_REPLAY, VLLM_URL, free_port, passage, until
-from weaver import Weaver
+from weaver import Weaver, api
 from weaver.api import runtime_of
-from weaver.engines import connect, events, holdings, kv_listener
+from weaver.engines import connect, events, holdings, kv_listener, lookup
 from weaver.planner.plan import decision_of
 from weaver.prompt import PromptBuilder
+from weaver.proxy import create_app
 from weaver.rag.answer import Answerer
+from weaver.settings import load
 
 BLOCK = 16
 
@@ -412,3 +415,115 @@ def test_endpoints_that_do_not_fit_the_replicas_are_refused(ranks, settings, cau
     routes = standin.vllm(ranks=ranks)
     with standin.serving(routes) as server, pytest.raises(ValueError, match=cause):
         Weaver(engine=server.url, **settings)
+
+
+@pytest.fixture
+def stack(monkeypatch):
+    """Each Weaver has `kv_events="auto"`."""
+    monkeypatch.setattr(api, "load", lambda *given: load(*given).but(kv_events="auto"))
+    monkeypatch.setattr(lookup, "RETRY", 0.02)
+    with ExitStack() as stack:
+        yield stack
+
+
+def publishing(stack, host="*", ports=None):
+    """Return a publisher, and what vLLM's /kv_event_sources says of it."""
+    ports = ports or neighbours()
+    engine = Publisher(*(f"tcp://127.0.0.1:{port}" for port in ports))
+    stack.callback(engine.context.destroy)
+    stack.callback(engine.stop)
+    endpoint, replay = (f"tcp://{host}:{port}" for port in ports)
+    config = {"enable_kv_cache_events": True, "publisher": "zmq", "topic": ""}
+    return engine, config | {"endpoint": endpoint, "replay_endpoint": replay}
+
+
+def listing(stack, *sources):
+    told = {"/kv_event_sources": (200, {str(rank): each for rank, each in enumerate(sources)})}
+    return stack.enter_context(standin.serving(standin.vllm(BLOCK, ranks=len(sources)) | told))
+
+
+def following(stack, server, **settings):
+    return stack.enter_context(closing(Weaver(engine=server.url, policy="retrieval", **settings)))
+
+
+@pytest.mark.parametrize("host", ["*", "0.0.0.0", "[::]", "127.0.0.1"])
+def test_auto_follows_the_endpoints_that_vllm_lists_for_each_rank(stack, host):
+    engines, sources = zip(publishing(stack, host), publishing(stack, host), strict=True)
+    weaver = following(stack, listing(stack, *sources), replicas=2)
+    assert all(engine.socket.poll(30_000) for engine in engines)
+    weaver.set_replica("0", up=False)
+    weaver.record((prompt := prompt_of(PromptBuilder(weaver), "abc")).plan)
+    engines[1].publish(stored := event_of(prompt))
+    engines[1].publish(removed(stored, 4), lost=True)
+    engines[1].publish()
+    until(lambda: weaver.stats().events == 2)
+    assert prompt_of(PromptBuilder(weaver), "abc").plan.cached_tokens == 4 * BLOCK
+    assert weaver.stats().errors == 0
+
+
+def test_auto_adds_the_rank_to_the_port_that_sglang_lists(stack):
+    first, second = neighbours()
+    engine, _ = publishing(stack, ports=(second, free_port()))
+    routes = standin.sglang()
+    source = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": first, "topic": ""}
+    routes["/server_info"][1].update(dp_size=2, kv_events=source | {"dp_size": 2})
+    following(stack, stack.enter_context(standin.serving(routes)), replicas=2)
+    assert engine.socket.poll(30_000)
+
+
+def test_with_auto_the_proxy_asks_each_upstream(stack):
+    engines, sources = zip(*(publishing(stack) for _ in range(4)), strict=True)
+    urls = [listing(stack, *sources[:2]).url, listing(stack, *sources[2:]).url]
+    stack.enter_context(TestClient(create_app(urls)))
+    assert all(engine.socket.poll(30_000) for engine in engines)
+
+
+def test_auto_finds_the_new_port_of_an_engine_that_started_again(stack, monkeypatch):
+    monkeypatch.setattr(kv_listener, "PATIENCE", 0)
+    (old, before), (new, after) = publishing(stack), publishing(stack)
+    weaver = following(stack, server := listing(stack, before))
+    assert old.socket.poll(30_000)
+    server.routes["/kv_event_sources"] = 200, {"0": after}
+    for name in "abcdefgh":
+        weaver.record(prompt_of(PromptBuilder(weaver), name).plan)
+    assert new.socket.poll(30_000)
+
+
+@pytest.mark.parametrize("field", ["endpoint", "replay_endpoint"])
+@pytest.mark.parametrize("address", ["tcp://127.0.0.2:{port}", "ipc://{folder}/events"])
+def test_auto_connects_to_nothing_but_the_engines_host(stack, tmp_path, caplog, field, address):
+    engine, source = publishing(stack)
+    other = stack.enter_context(engine.context.socket(zmq.XPUB))
+    other.bind(address := address.format(port=free_port(), folder=tmp_path))
+    following(stack, listing(stack, source | {field: address}))
+    until(lambda: "which is not on that host" in caplog.text)
+    assert not other.poll(0)
+    assert not engine.socket.poll(0)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ((404, {}), "tells of no KV events"),
+        ((200, {}), "tells of no KV events"),
+        ((200, {"0": {"endpoint": 7}}), "does not reply as"),
+        ((200, ["tcp://*:1"]), "does not reply as"),
+    ],
+)
+def test_auto_says_why_it_has_no_events_and_plans_on(stack, caplog, reply, cause):
+    routes = standin.vllm() | {"/kv_event_sources": reply}
+    weaver = following(stack, stack.enter_context(standin.serving(routes)))
+    until(lambda: cause in caplog.text)
+    assert weaver.reorder(["a", "b"]) == ["a", "b"]
+
+
+def test_auto_refuses_replicas_that_it_cannot_ask(stack):
+    with pytest.raises(ValueError, match="list an endpoint for each"):
+        following(stack, listing(stack, {}), replicas=2)
+
+
+def test_listed_endpoints_are_not_followed_unasked():
+    with ExitStack() as stack:
+        engine, source = publishing(stack)
+        following(stack, listing(stack, source)).reorder(["a", "b"])
+        assert not engine.socket.poll(200)

@@ -121,6 +121,18 @@ def test_an_engine_that_starts_later_is_split_too_and_its_state_is_saved(stack, 
     assert named(server)[-1] == "1"
 
 
+def test_responses_names_its_rank_too(stack, caplog):
+    routes = standin.vllm(ranks=2) | {
+        "/version": (200, {"version": "0.36.0"}),
+        "/v1/responses": (200, {"output": []}),
+    }
+    client = proxy(stack, (server := stack.enter_context(standin.serving(routes))).url)
+    for names in ("ab", "cd", "dc", "ba"):
+        client.post("/v1/responses", json={"model": "m", "input": tagged(map(passage, names))})
+    assert [headers[RANK_HEADER] for headers, body in server.seen if "input" in body] == [*"0110"]
+    assert "ignores" not in caplog.text
+
+
 def test_the_route_on_which_vllm_ignores_the_rank_is_told_once(stack, caplog):
     client = proxy(stack, engine(stack, 2).url)
     for _ in range(2):

@@ -2,16 +2,19 @@
 
 import json
 import re
+from contextlib import closing
 from typing import Any, ClassVar
 from urllib.parse import urlencode
 
 from weaver.engines import layers
+from weaver.engines.events import Endpoints
 from weaver.engines.http import QUICK, Connection
 from weaver.engines.protocol import EngineError
-from weaver.engines.server import Server, size
+from weaver.engines.server import Server, size, url_and_rank
 
 DEFAULT_SLOTS = 4
 """Without --parallel it has so many, and they share one pool of KV."""
+_WILDCARDS = "*", "0.0.0.0", "::"
 
 
 class LlamaCppServer(Server):
@@ -77,6 +80,13 @@ class VllmServer(Server):
     def count_ranks(connection: Connection) -> int:
         return len(cache_configs(connection))
 
+    @staticmethod
+    def event_source(connection: Connection, rank: int) -> Endpoints | None:
+        source = json.loads(connection.find("kv_event_sources") or "{}").get(str(rank))
+        return (
+            Endpoints(source["endpoint"], source.get("replay_endpoint") or "") if source else None
+        )
+
     def _describe(self) -> None:
         configs = cache_configs(self.http) or [{}]
         labels, self.ranks = configs[0], len(configs)
@@ -116,6 +126,13 @@ class SglangServer(Server):
     def count_ranks(connection: Connection) -> int:
         return size(_server_info(connection).get("dp_size")) or 0
 
+    @staticmethod
+    def event_source(connection: Connection, rank: int) -> Endpoints | None:
+        source = _server_info(connection).get("kv_events")
+        if not source:
+            return None
+        return Endpoints(f"tcp://{source['endpoint_host']}:{source['endpoint_port_base'] + rank}")
+
     def _describe(self) -> None:
         info = _server_info(self.http)
         self.ranks = size(info.get("dp_size")) or 1
@@ -125,6 +142,33 @@ class SglangServer(Server):
         self.window = self.window or size(info.get("context_length"))
         if "disable_radix_cache" in info:
             self.caching = not info["disable_radix_cache"]
+
+
+def published(server: Server, replica: str) -> Endpoints:
+    """Ask for the endpoints of a replica, `URL#RANK`, which is of the same kind as `server`."""
+    url, rank = url_and_rank(replica)
+    with closing(Connection(url)) as connection, connection.explained():
+        told = server.event_source(connection, int(rank or 0))
+        if told is None:
+            raise EngineError(
+                f"{connection.name} tells of no KV events; start it with --kv-events-config, or"
+                " give their address in kv_events"
+            )
+        return Endpoints(
+            _on_own_host(connection, told.events),
+            told.replay and _on_own_host(connection, told.replay),
+        )
+
+
+def _on_own_host(connection: Connection, endpoint: str) -> str:
+    """A reply may choose the port. It must not lead weaver to another host, or to a local file."""
+    address = re.fullmatch(r"tcp://(.+):(\d{1,5})", endpoint)
+    if not address or address[1].strip("[]") not in (*_WILDCARDS, connection.host):
+        raise EngineError(
+            f"{connection.name} names {endpoint!r:.80} for its KV events, which is not on that"
+            " host; if you trust the address, give it in kv_events"
+        )
+    return f"tcp://{connection.host}:{address[2]}"
 
 
 def _server_info(connection: Connection) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import FIFOCache
 
@@ -27,6 +27,13 @@ _FIELDS = {
 Event = dict[str, Any]
 
 
+class Endpoints(NamedTuple):
+    """Where one rank publishes its KV events, and where it replays them, if it does."""
+
+    events: str
+    replay: str = ""
+
+
 class Break(Enum):
     LOST = "events were missed"
     RESTARTED = "the engine started again"
@@ -35,9 +42,10 @@ class Break(Enum):
 class Subscriber:
     """An endpoint that starts with @ is bound, for a vLLM that connects to it."""
 
-    def __init__(self, endpoint: str, replay: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, source: Endpoints, warn: Callable[[str], None]) -> None:
         self._zmq = zmq = require("zmq", "events")
-        self._replay, self._warn = replay, warn
+        endpoint, self._replay = source
+        self._warn = warn
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)

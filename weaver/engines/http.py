@@ -39,6 +39,7 @@ class Connection:
     def __init__(self, url: str) -> None:
         base, self.url = _base(url), url
         self._base = base.copy_with(username=None, password=None)  # httpx logs its URLs
+        self.host = base.host
         self.api = split_base(url)[1]
         """The path of the OpenAI-compatible routes."""
         self._auth = (base.username, base.password) if base.userinfo else None

@@ -10,25 +10,29 @@ from typing import TYPE_CHECKING
 
 from weaver.core.caches.model import CacheModel
 from weaver.engines import lookup
-from weaver.engines.events import Break, Subscriber
+from weaver.engines.events import Break, Endpoints, Subscriber
 from weaver.engines.layers import Group
 from weaver.engines.lookup import ServerLookup
 from weaver.engines.mirror import Mirror, SentPrompt
 from weaver.engines.protocol import EngineError
-from weaver.engines.server import feeds_by_rank
 from weaver.errors import SettingsError, require
 from weaver.planner.listener import Listener
 from weaver.planner.plan import Decision, FullPrompt
 from weaver.planner.state import State
 from weaver.planner.stats import Stats
+from weaver.settings import Settings, endpoints
 from weaver.support.faults import Faults
 from weaver.support.threads import ForkSafeLock, Worker
 
 if TYPE_CHECKING:
     from weaver.engines.server import Server
 
+AUTO = "auto"
+"""As `kv_events`, it has each server asked for its endpoints."""
 PATIENCE, DOUBT = 60.0, 8
 """After that many seconds and prompts with no event about them, the events count as dead."""
+
+_Locate = Callable[[], Endpoints]
 
 
 class Feed:
@@ -37,12 +41,12 @@ class Feed:
     def __init__(
         self,
         replica: int,
-        endpoints: tuple[str, str],
-        engine: lookup.ServerLookup,
+        locate: _Locate,
+        engine: ServerLookup,
         state: Callable[[], State | None],
         faults: Faults,
     ) -> None:
-        self._replica, self._endpoints, self._engine = replica, endpoints, engine
+        self._replica, self._locate, self._engine = replica, locate, engine
         self._state, self._warn = state, partial(warn, faults)
         self.waiting: deque[tuple[FullPrompt, SentPrompt]] = deque(maxlen=1024)
         self.worker = Worker(self._run)
@@ -67,7 +71,8 @@ class Feed:
         capacity = max(settings.cache_tokens, server.cache_tokens or 0)
         block = server.block_size or settings.block_size
         mirror, confirmed = Mirror(capacity, block), time.monotonic()
-        with closing(Subscriber(*self._endpoints, self._warn)) as subscriber:
+        source = self._locate()
+        with closing(Subscriber(source, self._warn)) as subscriber:
             while not (self.worker.stopped or self._engine.worker.stopped):
                 for batch in subscriber.receive(0.05):
                     self._watch(server, mirror)  # a prompt is recorded before its events come
@@ -93,9 +98,14 @@ class Feed:
                 elif mirror.unconfirmed >= DOUBT:
                     self.live = False
                     if time.monotonic() - confirmed > PATIENCE:
+                        if self._locate() != source:  # it has started again, on other ports
+                            mirror.clear()
+                            self._change(mirror)
+                            return
                         confirmed, mirror.unconfirmed = time.monotonic(), 1
-                        source = self._endpoints[0]
-                        self._warn(f"no KV event from {source} names a prompt that was recorded")
+                        self._warn(
+                            f"no KV event from {source.events} names a prompt that was recorded"
+                        )
 
     def _watch(self, server: "Server", mirror: Mirror) -> None:
         for _ in range(len(self.waiting)):
@@ -184,6 +194,49 @@ class KvEvents(Listener):
             if self._arranged:
                 return
             self._arranged = True
-            found = feeds_by_rank(self._settings, len(self._engine.replicas) or 1, server.ranks)
+            if self._settings.kv_events == AUTO:
+                sources = _asked(self._engine, server)
+            else:
+                given = _given(self._settings, len(self._engine.replicas) or 1, server.ranks)
+                sources = [partial(Endpoints, *pair) for pair in given]
             shared = self._engine, self._state, self._faults
-            self.feeds = [Feed(index, pair, *shared) for index, pair in enumerate(found)]
+            self.feeds = [Feed(index, locate, *shared) for index, locate in enumerate(sources)]
+
+
+def _asked(engine: ServerLookup, server: "Server") -> list[_Locate]:
+    """Return for each replica a function that asks its server for its endpoints."""
+    from weaver.engines.discovery import published  # here, since it loads httpx
+
+    if engine.routes and len(engine.settings.replicas) > 1:
+        return [partial(published, server, replica) for replica in engine.replicas]
+    count = len(engine.replicas) or 1
+    if count not in (1, server.ranks):
+        raise SettingsError(
+            "kv_events: with auto, the replicas must be the engine's data-parallel ranks;"
+            " list an endpoint for each"
+        )
+    return [partial(published, server, f"{engine.settings.engine}#{rank}") for rank in range(count)]
+
+
+def _given(settings: Settings, replicas: int, ranks: int) -> list[tuple[str, str]]:
+    """Return each replica's endpoints, for its events and their replay."""
+    events = endpoints(settings.kv_events)
+    given = list(zip(events, endpoints(settings.kv_replay) or [""] * len(events), strict=True))
+    if len(given) == replicas:
+        return given
+    if len(given) * ranks != replicas:
+        raise SettingsError(
+            f"kv_events: it needs one endpoint for each replica, or for each server's first rank;"
+            f" it has {len(given)}, and `replicas` has {replicas}"
+        )
+    return [(_moved(a, rank), _moved(b, rank)) for a, b in given for rank in range(ranks)]
+
+
+def _moved(endpoint: str, rank: int) -> str:
+    """vLLM adds the rank to the port."""
+    if not endpoint:
+        return endpoint
+    if not endpoint.removeprefix("@").startswith("tcp://"):
+        raise SettingsError("kv_events: data-parallel ranks publish only on tcp:// endpoints")
+    address, _, port = endpoint.rpartition(":")
+    return f"{address}:{int(port) + rank}"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from weaver.engines import layers
 from weaver.engines.layers import Group
 from weaver.engines.protocol import EngineError
-from weaver.engines.server import split_by_rank
 from weaver.inputs.tokens import Guess, estimate
 from weaver.planner.listener import Listener
 from weaver.settings import Settings
@@ -27,7 +26,7 @@ class ServerLookup(Listener):
     def __init__(
         self, settings: Settings, faults: Faults, found_later: Callable[[], None], routes: bool
     ) -> None:
-        self.settings, self._faults, self._routes = settings, faults, routes
+        self.settings, self._faults, self.routes = settings, faults, routes
         self._found_later = weakref.WeakMethod(found_later)  # the thread must not keep it alive
         self.worker = Worker(self._retry)
         self.server: Server | None = None
@@ -38,11 +37,14 @@ class ServerLookup(Listener):
     def routed_ranks(self) -> int:
         """Into how many replicas each server is split. In shadow mode, vLLM goes on choosing."""
         server = self.server
-        return server.ranks if server and self._routes and not self.settings.shadow else 1
+        return server.ranks if server and self.routes and not self.settings.shadow else 1
 
     @property
     def replicas(self) -> tuple[str, ...]:
-        return split_by_rank(self.settings.replicas, self.routed_ranks)
+        """Name each rank of each server. A server with only one keeps its URL as its name."""
+        urls = self.settings.replicas
+        ranks = self.routed_ranks
+        return tuple(f"{url}#{n}" if ranks > 1 else url for url in urls for n in range(ranks))
 
     def count(self, text: str) -> int:
         return Guess(estimate(text)) if self.server is None else self.server.count(text)

@@ -4,55 +4,23 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from weaver.engines.events import Endpoints
 from weaver.engines.http import QUICK, Connection
 from weaver.engines.protocol import Engine, EngineError, Messages, Usage, timed
-from weaver.errors import SettingsError
 from weaver.formats import providers
 from weaver.formats.chat import Chat
 from weaver.inputs.tokens import Guess, estimate
-from weaver.settings import Settings, endpoints
 
 RANK_HEADER = "X-data-parallel-rank"
 """Without it, vLLM picks a rank by load alone."""
-
-
-def split_by_rank(urls: Sequence[str], ranks: int) -> tuple[str, ...]:
-    """Name each rank of each server. A server with only one keeps its URL as its name."""
-    return tuple(f"{url}#{rank}" if ranks > 1 else url for url in urls for rank in range(ranks))
+PAUSE = 30
+"""Seconds for which lengths are estimated, once the server has failed to count one."""
 
 
 def url_and_rank(replica: str) -> tuple[str, str]:
-    """Return the URL and the rank in such a name. The rank may be empty."""
+    """Return the URL and the rank in a replica's name, `URL#RANK`. The rank may be empty."""
     url, _, rank = replica.partition("#")
     return url, rank
-
-
-def feeds_by_rank(settings: Settings, replicas: int, ranks: int) -> list[tuple[str, str]]:
-    """Return each replica's endpoints, for its events and their replay."""
-    events = endpoints(settings.kv_events)
-    given = list(zip(events, endpoints(settings.kv_replay) or [""] * len(events), strict=True))
-    if len(given) == replicas:
-        return given
-    if len(given) * ranks != replicas:
-        raise SettingsError(
-            f"kv_events: it needs one endpoint for each replica, or for each server's first rank;"
-            f" it has {len(given)}, and `replicas` has {replicas}"
-        )
-    return [(_moved(a, rank), _moved(b, rank)) for a, b in given for rank in range(ranks)]
-
-
-def _moved(endpoint: str, rank: int) -> str:
-    """vLLM adds the rank to the port."""
-    if not endpoint:
-        return endpoint
-    if not endpoint.removeprefix("@").startswith("tcp://"):
-        raise SettingsError("kv_events: data-parallel ranks publish only on tcp:// endpoints")
-    address, _, port = endpoint.rpartition(":")
-    return f"{address}:{int(port) + rank}"
-
-
-PAUSE = 30
-"""Seconds for which lengths are estimated, once the server has failed to count one."""
 
 
 class Server(Engine):
@@ -124,6 +92,11 @@ class Server(Engine):
     def count_ranks(connection: Connection) -> int:
         """Ask a server of this kind for its data-parallel ranks, as they are now."""
         return 1
+
+    @staticmethod
+    def event_source(connection: Connection, rank: int) -> Endpoints | None:
+        """Ask a server of this kind where that rank publishes, in the server's own words."""
+        return None
 
     def close(self) -> None:
         self.http.close()
