@@ -310,3 +310,16 @@ def test_the_room_for_an_answer_is_the_weavers_unless_it_is_given():
 
     usual = tail(Weaver())
     assert tail(Weaver(answer_tokens=532)) == tail(Weaver(), answer_tokens=532) == usual + 500
+
+
+@pytest.mark.parametrize("instructions", ["Answer.", ""])
+def test_with_no_engine_scopes_differ_also_on_a_server_that_takes_no_salt(instructions):
+    builder = PromptBuilder(weaver := Weaver(), instructions=instructions)
+    acme, again, globex, none = (
+        builder.build([A, B], "Why?", scope=scope) for scope in ("acme", "acme", "globex", None)
+    )
+    starts = [each.request["messages"][0]["content"][:30] for each in (acme, again, globex)]
+    assert starts[0] == starts[1] != starts[2]
+    assert acme.request["extra_body"] == {"cache_salt": weaver.cache_salt("acme")}
+    assert none.request == {"messages": none.messages}
+    assert acme.messages == none.messages

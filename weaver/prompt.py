@@ -306,7 +306,10 @@ class PromptBuilder:
                 decision.prompt = FullPrompt(messages, tools, runtime.cache_salt(scope))
 
         def request() -> dict[str, Any]:
-            return providers.request(kind, messages, runtime.cache_salt(scope), tools)
+            salt = runtime.cache_salt(scope)
+            # With no engine named, the server may be one that passes over a `cache_salt`.
+            marked = messages if runtime.given.engine or not salt else tagged(messages, salt)
+            return providers.request(kind, marked, salt, tools)
 
         return Prompt(
             messages=messages,
