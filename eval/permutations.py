@@ -3,7 +3,7 @@
 from itertools import permutations
 
 from weaver.core.caches.model import CacheModel
-from weaver.core.policies.simple import Oracle
+from weaver.core.policies import Oracle
 from weaver.core.request import Request
 
 MOST_PERMUTED = 8

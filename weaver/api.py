@@ -9,8 +9,7 @@ from typing import Any, Literal, TypeVar
 from weaver.core.changes import Restarted
 from weaver.core.policies import PolicyName
 from weaver.errors import SettingsError, check_count
-from weaver.inputs.items import as_list
-from weaver.planner.items import erasures
+from weaver.inputs.items import as_list, erasures
 from weaver.planner.plan import Plan, items_to_send
 from weaver.planner.stats import Stats
 from weaver.runtime import Runtime

@@ -16,8 +16,7 @@ from weaver.planner.items import ItemPlanner
 from weaver.planner.listener import Listener
 from weaver.planner.planner import Planner
 from weaver.settings import Settings
-from weaver.store import open_store
-from weaver.store.sharing import Sharing
+from weaver.store import Sharing, open_store
 from weaver.support.faults import Faults, logger
 from weaver.telemetry.baseline import Baseline
 from weaver.telemetry.hints import Hints

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from eval.permutations import Permuting
 from tests.support import POLICIES, chunks, names, replica
 from weaver import Chunk, Weaver
+from weaver.core import policies
 from weaver.core import search as search_module
-from weaver.core.policies import best
-from weaver.core.policies.simple import Oracle
+from weaver.core.policies import Oracle
 from weaver.core.request import Request
 from weaver.core.search import search
 
@@ -142,8 +142,8 @@ def test_the_tail_prefers_the_longer_of_equally_likely_chunks():
 
 
 def test_the_counts_are_bounded_and_expire(monkeypatch):
-    monkeypatch.setattr(best, "WINDOW", 8)
-    monkeypatch.setattr(best, "ENTRIES", 40)
+    monkeypatch.setattr(policies, "WINDOW", 8)
+    monkeypatch.setattr(policies, "ENTRIES", 40)
     weaver = holding("xab", "yab", "zab")
     masks = replica(weaver).policy._masks
     for number in range(50):

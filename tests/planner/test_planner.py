@@ -5,7 +5,7 @@ import pytest
 from tests.support import chunks, names
 from weaver import Chunk, Stats, Weaver
 from weaver.core import changes
-from weaver.core.policies.best import Best
+from weaver.core.policies import Best
 from weaver.core.tree import Tree
 
 HEAD = 64

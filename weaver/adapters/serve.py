@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from weaver.api import Weaver, runtime_of
 from weaver.errors import LoggableError, SettingsError
 from weaver.inputs.items import as_list
+from weaver.planner.items import Allow
 from weaver.planner.plan import Plan
-from weaver.planner.planner import Allow
 
 T = TypeVar("T")
 OnPlan = Callable[[Plan[Any]], object]

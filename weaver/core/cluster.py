@@ -8,7 +8,7 @@ from cachetools import FIFOCache
 from weaver.core.bridge import Versions
 from weaver.core.caches.model import Record
 from weaver.core.changes import Cancelled, Change, Recorded, Restarted
-from weaver.core.policies.base import Policy
+from weaver.core.policies import Policy
 from weaver.core.replica import Replica
 from weaver.core.request import Erasure, Request
 from weaver.core.spec import Spec

@@ -9,7 +9,7 @@ from weaver.core.bridge import Bridge, Bridges, Candidates, Versions
 from weaver.core.caches import new_cache
 from weaver.core.cuts import bridge_of_spares, without_spares
 from weaver.core.feedback import Feedback
-from weaver.core.policies.base import Policy
+from weaver.core.policies import Policy
 from weaver.core.request import Erasure, Request, Tie
 from weaver.core.search import cheapest_path
 from weaver.core.spec import Spec

@@ -4,7 +4,7 @@ import sys
 import time
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cachetools import FIFOCache
@@ -12,10 +12,11 @@ from cachetools import FIFOCache
 from weaver.core.tree import Node, Tree
 from weaver.engines.events import Event
 from weaver.engines.holdings import Holdings
-from weaver.engines.layers import Groups
+from weaver.engines.layers import FULL, Group
 
 PENDING = 60.0
 """Seconds after which a prompt that the engine has not reached is taken never to have come."""
+_MAX_GROUPS = 256
 
 
 @dataclass(slots=True)
@@ -40,11 +41,37 @@ class _Watch:
         return not (self.stored or self.sent.cancelled) and time.monotonic() < self.since + PENDING
 
 
+class _Groups:
+    """Only a store names its group's kind, so a removal is known by its group's number."""
+
+    def __init__(self, block: int) -> None:
+        self._block = block
+        self.seen: dict[int, Group] = {}
+        self.followed = 0
+        """The number of the full-attention group. With older releases, or none such, it is 0."""
+
+    def learn(self, events: Iterable[Event]) -> None:
+        seen = dict(self.seen)
+        for event in events:
+            number, kind = event.get("group_idx"), event.get("kv_cache_spec_kind")
+            window, block = event.get("kv_cache_spec_sliding_window"), event.get("block_size")
+            if isinstance(kind, str) and type(number) is int and type(block) is int:
+                known = seen[number].block if number in seen else 0  # a part of one has an event
+                if 0 <= number < _MAX_GROUPS and block > known:
+                    seen[number] = Group(kind, window if type(window) is int else None, block)
+        full = (n for n, group in seen.items() if group.kind in FULL and group.block == self._block)
+        self.seen, self.followed = seen, min(full, default=0)
+
+    def concern(self, event: Event) -> bool:
+        """LMCache stores all layers together, and names no group."""
+        return event.get("group_idx") in (None, self.followed)
+
+
 class Mirror:
     def __init__(self, capacity: int, block: int) -> None:
         self._block = block
         self._most = most = 2 * capacity // block + 1024
-        self.groups, self.held = Groups(block), Holdings(most, block)
+        self.groups, self.held = _Groups(block), Holdings(most, block)
         self._watched: OrderedDict[int, tuple[_Watch, int]] = OrderedDict()  # with its index
         self._awaited: FIFOCache[int, list[_Watch]] = FIFOCache(most)  # by a prompt's last block
         self._cuts: list[tuple[Node, int, int]] = []

@@ -1,20 +1,20 @@
-"""Chooses the passages that a request keeps."""
+"""Chooses the passages that a request keeps, by weaver's model or by the user's scorer."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from weaver.core.cuts import EMPTIED, MARK_TOKENS, NEARLY_WHOLE, Spans
-from weaver.errors import LoggableError, NothingToGoOn
+from weaver.errors import LoggableError, NothingToGoOn, SettingsError, first_line, require
 from weaver.excerpts import is_json
 from weaver.excerpts.chunks import AnalyzedChunk, ChunkCache
-from weaver.excerpts.custom import CustomScorer, ScoreFunction
 from weaver.excerpts.features import Array, Trees, features, read_query, shipped
 from weaver.excerpts.languages import needs_everything
 from weaver.excerpts.passages import LONGEST, Passage
+from weaver.support.threads import ForkSafeLock
 
 MAX_CHARACTERS = 1_000_000
 """A request whose query and chunks are longer than this in all is left whole."""
@@ -27,6 +27,7 @@ _TOP, _TOP_DISCOUNT = 2, 0.5
 _MOST_RISK = 0.2
 """The price falls until the chances of all that is cut sum to no more than this."""
 
+ScoreFunction = Callable[[str, list[str]], Sequence[float]]
 Chunks = Mapping[int, AnalyzedChunk]
 Kept = dict[int, set[int]]
 """By rank: the numbers of the sentences that are kept."""
@@ -45,7 +46,7 @@ class Cutter:
         price: float = PRICE,
     ) -> None:
         self._excerpt = excerpt
-        self._custom = None if scorer is None else CustomScorer(scorer)
+        self._custom = None if scorer is None else _CustomScorer(scorer)
         self._trees = trees or shipped()
         self._price = price
         self._cache = ChunkCache()
@@ -211,3 +212,64 @@ def _spans(chunk: AnalyzedChunk, numbers: set[int]) -> Spans:
             start = spans.pop()[0]
         spans.append((start, end))
     return tuple(spans) or EMPTIED
+
+
+class _CustomScorer:
+    """The user's function, cross-encoder or cross-encoder's name. What it returns is checked, and
+    only the order of its scores matters.
+    """
+
+    def __init__(self, scorer: object) -> None:
+        if isinstance(scorer, str):
+            scorer = _load(scorer)
+        self._function: ScoreFunction
+        if hasattr(scorer, "predict"):  # before `callable`, which a torch module also is
+            self._function = _in_pairs(scorer)
+        elif callable(scorer):
+            self._function = scorer
+        else:
+            raise SettingsError(
+                "scorer should be a function, a cross-encoder or a cross-encoder's name, "
+                f"not {type(scorer).__name__}"
+            )
+
+    def __call__(self, query: str, by_rank: Mapping[int, list[str]]) -> Scores:
+        sentences = [sentence for some in by_rank.values() for sentence in some]
+        count = len(sentences)
+        # An error's own message may quote the prompt, so only its type is passed on.
+        try:
+            result = self._function(query, sentences)
+        except NothingToGoOn:
+            raise NothingToGoOn("the scorer found nothing to go on") from None
+        except Exception as error:
+            raise LoggableError(f"the scorer raised {type(error).__name__}") from None
+        try:
+            scores = [float(value) for value in result]
+        except Exception:
+            raise LoggableError("the scorer did not return a list of numbers") from None
+        if len(scores) != count:
+            raise LoggableError(f"the scorer returned {len(scores)} scores for {count} sentences")
+        if any(map(math.isnan, scores)):
+            raise LoggableError("the scorer returned NaN")
+        if min(scores) == max(scores):
+            raise NothingToGoOn("the scorer gave every sentence the same score")
+        each = iter(scores)
+        return {rank: [next(each) for _ in some] for rank, some in by_rank.items()}
+
+
+def _load(name: str) -> object:
+    models = require("sentence_transformers", "rag")
+    try:
+        return models.CrossEncoder(name)
+    except Exception as error:
+        raise SettingsError(f"cannot load the scorer {name!r}: {first_line(error)}") from error
+
+
+def _in_pairs(model: Any) -> ScoreFunction:
+    guard = ForkSafeLock()  # a fast tokenizer fails when two threads use it at once
+
+    def predict(query: str, sentences: list[str]) -> Any:
+        with guard.lock:
+            return model.predict([(query, each) for each in sentences], show_progress_bar=False)
+
+    return predict

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weaver.errors import NothingToGoOn
-from weaver.excerpts.chunks import SHAPES, AnalyzedChunk, content, is_fragment, words
-from weaver.excerpts.languages import grammar, languages
+from weaver.excerpts.chunks import SHAPES, AnalyzedChunk
+from weaver.excerpts.languages import content, grammar, is_fragment, languages, words
 
 Array = NDArray[Any]
 

@@ -1,10 +1,9 @@
-"""Where an item keeps its text, and a copy of the item that has a shorter one.
+"""Where an item keeps its text.
 
 An item's fields are its own, and those of the mapping in which a store wraps them, down to one
 more level. Its text is the field that has a text's name, or else the only field that can be a text.
 """
 
-import copy
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -205,79 +204,3 @@ def _is_row(item: object) -> bool:
 
 def _is_score(value: object) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, str)  # as NumPy's strings have it
-
-
-_DEPTH, _VISITS = 4, 256
-"""How far in the text may lie, and how many containers are looked into."""
-_LONGEST_ROW = 64
-_PLAIN = frozenset([int, float, bool, bytes, type(None)])
-
-
-class Body(NamedTuple):
-    """The string in an item that its text is made from, perhaps with a title or metadata."""
-
-    value: str
-    path: tuple[Any, ...]
-
-
-def body_of(item: Any, text: str) -> Body | None:
-    """Return the nearest string that is the text, or else the longest that is most of it."""
-    if isinstance(item, str):
-        return Body(item, ()) if item in text else None
-    best = None
-    queue: list[tuple[Any, tuple[Any, ...]]] = [(item, ())]
-    for record, path in queue:
-        for key, value in _members(record):
-            if not isinstance(value, str):
-                if type(value) not in _PLAIN and len(path) < _DEPTH and len(queue) < _VISITS:
-                    queue.append((value, (*path, key)))
-            elif value == text:
-                return Body(value, (*path, key))
-            elif len(value) > (len(best.value) if best else len(text) / 2) and value in text:
-                best = Body(value, (*path, key))
-    return best
-
-
-def replaced(record: Any, path: tuple[Any, ...], value: object) -> Any:
-    """Return a copy with `value` at the end of `path`. Raise if there can be none."""
-    if not path:
-        if not (isinstance(record, str) and hasattr(record, "__dict__")):
-            return value
-        text = str.__new__(type(record), value)  # a subclass, which may carry metadata
-        vars(text).update(vars(record))
-        return text
-    key = path[0]
-    inner = replaced(dict(_members(record))[key], path[1:], value)
-    if isinstance(record, tuple):
-        return tuple.__new__(type(record), (*record[:key], inner, *record[key + 1 :]))
-    if (twin := copy.copy(record)) is record:
-        raise TypeError
-    if isinstance(record, dict):
-        dict.__setitem__(twin, key, inner)
-    elif isinstance(record, list):
-        list.__setitem__(twin, key, inner)
-    elif key in (own := attribute(record, "__dict__") or {}):
-        if vars(twin) is own:  # its __setstate__ shares the original's
-            object.__setattr__(twin, "__dict__", {**own})
-        vars(twin)[key] = inner
-    elif attribute(record, "__struct_fields__"):
-        setattr(twin, key, inner)
-    else:
-        object.__setattr__(twin, key, inner)
-    return twin
-
-
-def _members(record: Any) -> Iterable[tuple[Any, Any]]:
-    """Return what an object really stores, whatever its properties make of that."""
-    if isinstance(record, dict):
-        return dict.items(record)
-    if isinstance(record, list | tuple):
-        return enumerate(record) if len(record) <= _LONGEST_ROW else ()
-    if isinstance(record, type):
-        return ()
-    kind = type(record)
-    names = attribute(kind, "__dataclass_fields__") or attribute(kind, "__struct_fields__")
-    if names:
-        return ((name, attribute(record, name)) for name in names)
-    own = attribute(record, "__dict__")
-    return own.items() if isinstance(own, dict) else ()

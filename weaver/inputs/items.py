@@ -1,12 +1,13 @@
 """From a caller's items, in whatever holds them, to their identities and lengths."""
 
+import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from weaver.core.request import ANYWHERE, BreakpointLimits, Request
+from weaver.core.request import ANYWHERE, BreakpointLimits, Erasure, Request
 from weaver.errors import LoggableError
 from weaver.inputs import fields
 from weaver.inputs.fields import TEXT_FIELDS, attribute, getter, step
@@ -277,3 +278,46 @@ def _no_text(item: Any, found: Sequence[fields.Field]) -> str:
 def _is_batch(item: list[Any]) -> bool:
     """Tell a query's whole list of hits from a row."""
     return not item or isinstance(item[0], Mapping) or fields.own_fields(item[0])[1] is not None
+
+
+def erasures(reader: Reader, item: Any, id_: Any, scope: Hashable) -> list[Erasure]:
+    """Read the arguments of `forget`. An empty list names nothing, not the whole scope."""
+    within = reader.keys.context(scope, None)[0]
+    items = [] if item is None else _identities(reader, item)
+    if id_ is not None and _is_list(id_):
+        # Any object can be an id, so the list may be one itself.
+        items += [(None, reader.keys.id(each)) for each in (*id_, id_)]
+    elif id_ is not None:
+        named = reader.keys.id(id_)
+        items = [(key, named) for key, _ in items or [(None, None)]]
+    elif item is None:
+        items = [(None, None)]
+    return [Erasure(key, named, within) for key, named in dict.fromkeys(items)]
+
+
+def _identities(reader: Reader, item: Any) -> list[tuple[int | None, int | None]]:
+    """A tuple that can be read as one item, such as `(document, score)`, is one."""
+    if not _is_list(item):
+        return [reader.identify(item)]
+    members = list(item)
+    try:
+        whole = [reader.identify(item)]
+    except LoggableError as error:
+        try:
+            return [*map(reader.identify, members)]
+        except LoggableError as in_member:
+            raise (error if isinstance(item, tuple) else in_member) from None
+    if not isinstance(item, tuple):
+        # `text=str` reads any list as one item. Where both readings hold, both are forgotten.
+        with contextlib.suppress(LoggableError):
+            return [*whole, *map(reader.identify, members)]
+    return whole
+
+
+def _is_list(value: object) -> bool:
+    """A mapping, a data frame and an SQL row with names have `keys`. So has a Series, a list."""
+    if isinstance(value, str | bytes | bytearray) or not isinstance(value, Collection | Iterator):
+        return False
+    if hasattr(value, "keys"):
+        return getattr(value, "ndim", None) == 1
+    return getattr(value, "ndim", 1) > 0

@@ -2,16 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cachetools import LRUCache
 
-from weaver.core.cuts import MARK_TOKENS, NEARLY_WHOLE, Cuts, Spans
+from weaver.core.cuts import NEARLY_WHOLE, Cuts, Spans
 from weaver.core.request import Request, Tie
 from weaver.errors import NothingToGoOn
-from weaver.excerpts import render
-from weaver.inputs.fields import body_of, getter, replaced
-from weaver.inputs.items import Reader
 from weaver.settings import Settings
 from weaver.support.faults import Faults, logger
 from weaver.support.threads import ForkSafeLock
@@ -152,39 +149,3 @@ def of_questions(questions: Sequence[str]) -> str:
 
 def _name(request: Request) -> int:
     return hash((request.context, *request.history, *request.keys, *request.shares, request.query))
-
-
-class Copying:
-    """Makes a shortened copy of each item that is cut, for `reorder` and the adapters.
-
-    Only an item's own text is cut, and not what its framework or `text=` puts around that.
-    """
-
-    def __init__(
-        self, items: Sequence[Any], texts: Sequence[str | None], reader: Reader, faults: Faults
-    ) -> None:
-        self._items, self._whole, self._reader, self._faults = items, texts, reader, faults
-        self._bodies = [text and body_of(i, text) for i, text in zip(items, texts, strict=True)]
-        self.texts = [body.value if body else None for body in self._bodies]
-        self.copies: dict[int, tuple[Any, str]] = {}
-        """By rank: a copy and its text."""
-
-    def accept(self, rank: int, spans: Spans) -> bool:
-        item, body, whole = self._items[rank], self._bodies[rank], self._whole[rank]
-        assert body
-        assert whole
-        excerpt = render(body.value, spans)
-        try:
-            twin = replaced(item, body.path, excerpt)
-            text, _, tokens = self._reader.parts(twin)
-            if text is None or text == whole or excerpt.strip() not in text:
-                raise TypeError
-            if tokens is not None and getter(twin)("tokens") is not None:
-                shorter = round(tokens * len(text) / len(whole)) + MARK_TOKENS
-                twin = replaced(twin, ("tokens",), min(shorter, tokens))
-        except Exception:
-            cause = f"a {type(item).__name__} cannot be copied with another text"
-            self._faults.note("sent a chunk whole", cause)
-            return False
-        self.copies[rank] = twin, text
-        return True

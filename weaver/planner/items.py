@@ -1,26 +1,29 @@
 """The planner, for the caller's own items. A fault here never fails a request."""
 
 import contextlib
+import inspect
 import math
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from weaver.core.bridge import Candidate
-from weaver.core.request import Erasure
 from weaver.errors import LoggableError, check_count
 from weaver.excerpts import render
 from weaver.formats import read_usage, usage
 from weaver.inputs.items import Frame, Reader, as_list
 from weaver.planner.aside import Phase, Schedule
-from weaver.planner.excerpts import AS_SET, Copying, Trim
+from weaver.planner.copies import Copying
+from weaver.planner.excerpts import AS_SET, Trim
 from weaver.planner.plan import Decision, Plan, decision_of
-from weaver.planner.planner import Allow, Planner, asks
+from weaver.planner.planner import Planner
 from weaver.support.faults import Faults
 
 T = TypeVar("T")
+Allow = Callable[[Any], object] | bool | None
+"""As the caller gives it."""
 _NO_USAGE = "cached_tokens is not a number of 0 or more, or a reply with its usage"
 
 
@@ -192,53 +195,24 @@ class ItemPlanner:
         try:
             key, id_ = self.reader.identify(candidate.item)  # it may have been edited since
             unchanged = (id_ if key is None else key, id_) == (candidate.key, candidate.id)
-            return unchanged and self.may_bridge() and asks(allow, candidate.item)
+            return unchanged and self.may_bridge() and _asks(allow, candidate.item)
         except Exception as error:
             self.faults.note("did not add a chunk", error)
             return False
 
 
-Identity = tuple[int | None, int | None]
-
-
-def erasures(reader: Reader, item: Any, id_: Any, scope: Hashable) -> list[Erasure]:
-    """Raise for an unreadable item. An empty list names nothing, not the whole scope."""
-    within = reader.keys.context(scope, None)[0]
-    items = [] if item is None else _identities(reader, item)
-    if id_ is not None and _is_list(id_):
-        # Any object can be an id, so the list may be one itself.
-        items += [(None, reader.keys.id(each)) for each in (*id_, id_)]
-    elif id_ is not None:
-        named = reader.keys.id(id_)
-        items = [(key, named) for key, _ in items or [(None, None)]]
-    elif item is None:
-        items = [(None, None)]
-    return [Erasure(key, named, within) for key, named in dict.fromkeys(items)]
-
-
-def _identities(reader: Reader, item: Any) -> list[Identity]:
-    """A tuple that can be read as one item, such as `(document, score)`, is one."""
-    if not _is_list(item):
-        return [reader.identify(item)]
-    members = list(item)
+def _asks(allow: Allow, item: object) -> bool:
+    if allow is True:
+        return True
+    if not callable(allow):
+        raise LoggableError("allow is neither a function nor True")
     try:
-        whole = [reader.identify(item)]
-    except LoggableError as error:
-        try:
-            return [*map(reader.identify, members)]
-        except LoggableError as in_member:
-            raise (error if isinstance(item, tuple) else in_member) from None
-    if not isinstance(item, tuple):
-        # `text=str` reads any list as one item. Where both readings hold, both are forgotten.
-        with contextlib.suppress(LoggableError):
-            return [*whole, *map(reader.identify, members)]
-    return whole
-
-
-def _is_list(value: object) -> bool:
-    """A mapping, a data frame and an SQL row with names have `keys`. So has a Series, a list."""
-    if isinstance(value, str | bytes | bytearray) or not isinstance(value, Collection | Iterator):
-        return False
-    if hasattr(value, "keys"):
-        return getattr(value, "ndim", None) == 1
-    return getattr(value, "ndim", 1) > 0
+        answer = allow(item)
+    except Exception as error:
+        raise LoggableError(f"allow raised {type(error).__name__}") from error
+    if inspect.iscoroutine(answer):
+        answer.close()
+    # A coroutine, a response or "no" would all count as true.
+    if answer is not None and type(answer).__name__ not in ("bool", "bool_"):
+        raise LoggableError(f"allow returned {type(answer).__name__}, not bool")
+    return bool(answer)

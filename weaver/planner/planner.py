@@ -1,12 +1,11 @@
 """The one planning sequence, and the life of a decision: recorded, then observed or cancelled."""
 
-import inspect
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from weaver.core import cuts
 from weaver.core.bridge import Bridge, Candidate
@@ -15,56 +14,20 @@ from weaver.core.cuts import Cuts, without_spares
 from weaver.core.feedback import SILENT
 from weaver.core.replica import Replica
 from weaver.core.request import Erasure, Request
-from weaver.errors import LoggableError
 from weaver.planner.excerpts import AS_SET, Earlier, Excerpts, Trim
 from weaver.planner.plan import Decision, FullPrompt
 from weaver.planner.state import State
 from weaver.settings import Settings
 from weaver.support.faults import Faults, logger
 
-Allow = Callable[[Any], object] | bool | None
-"""As the caller gives it."""
-Permit = Callable[[Candidate], bool]
+if TYPE_CHECKING:
+    from weaver.excerpts.cutter import Cutter
+
+_Permit = Callable[[Candidate], bool]
 
 ATTEMPTS = 4
 """Searches for one request. Each leaves out all that was refused before."""
 
-
-def first_permitted(search: Callable[[set[int]], Bridge | None], permit: Permit) -> Bridge | None:
-    verdicts: dict[Candidate, bool] = {}
-    refused: set[int] = set()
-    for _ in range(ATTEMPTS):
-        bridge = search(refused)
-        if bridge is None:
-            break
-        for each in bridge.added:
-            if each not in verdicts:
-                verdicts[each] = permit(each)
-        if all(map(verdicts.__getitem__, bridge.added)):
-            return bridge
-        refused = {each.key for each, verdict in verdicts.items() if not verdict}
-    return None
-
-
-def asks(allow: Allow, item: object) -> bool:
-    if allow is True:
-        return True
-    if not callable(allow):
-        raise LoggableError("allow is neither a function nor True")
-    try:
-        answer = allow(item)
-    except Exception as error:
-        raise LoggableError(f"allow raised {type(error).__name__}") from error
-    if inspect.iscoroutine(answer):
-        answer.close()
-    # A coroutine, a response or "no" would all count as true.
-    if answer is not None and type(answer).__name__ not in ("bool", "bool_"):
-        raise LoggableError(f"allow returned {type(answer).__name__}, not bool")
-    return bool(answer)
-
-
-if TYPE_CHECKING:
-    from weaver.excerpts.cutter import Cutter
 
 F = TypeVar("F", bound=Callable[..., None])
 AT_ONCE = 200
@@ -87,7 +50,8 @@ class Planner:
     def __init__(
         self, settings: Settings, faults: Faults | None = None, cutter: "Cutter | None" = None
     ) -> None:
-        self.state = State(settings, faults := faults or Faults())
+        faults = faults or Faults()
+        self.state = State(settings, faults)
         self.excerpts = Excerpts(settings, faults, cutter) if settings.cuts else None
 
     def plan(
@@ -97,7 +61,7 @@ class Planner:
         record: bool,
         order: Sequence[int] | None = None,
         avoid: Sequence[str] = (),
-        permit: Permit | None = None,
+        permit: _Permit | None = None,
         window: float = math.inf,
         trim: Trim = AS_SET,
     ) -> Decision:
@@ -127,7 +91,7 @@ class Planner:
             self.see(full.context[0], full.keys, full.ids)
             if permit and order is None:  # it is asked between searches, while the lock is free
                 search = partial(self.state.change, self._bridge, request, avoid, window)
-                bridge = first_permitted(search, permit)
+                bridge = _first_permitted(search, permit)
         if request is not full and order is None:
             bridge = self.state.change(self._spare, full, request, bridge, avoid, window)
         if not (request.shares or trim.given):
@@ -202,7 +166,7 @@ class Planner:
     ) -> Bridge | None:
         index = self.state.cluster.pick(request, None, avoid)  # as for a mere order
         found = self.state.cluster.replicas[index].bridge(request, window, refused)
-        return found and Bridge(found.request, found.order, found.added, index)
+        return found and found._replace(replica=index)
 
     def _spare(
         self,
@@ -257,11 +221,7 @@ class Planner:
         if draft.cuts:
             request = cuts.shortened(draft.request, draft.order, draft.cuts)
             draft.request = replica.cache.with_breakpoints(request, draft.order)
-        _predict(draft, replica)
-        if record:
-            draft.state = "recorded"
-            self._insert(draft)
-        return draft
+        return self._predict(draft, replica, record)
 
     def _decide(
         self,
@@ -281,7 +241,11 @@ class Planner:
         order = replica.order(request) if order is None else list(order)
         request = replica.cache.with_breakpoints(request, order)
         decision = Decision(retrieved, request, order, index, self.state.erasures.count)
-        _predict(decision, replica)
+        return self._predict(decision, replica, record)
+
+    def _predict(self, decision: Decision, replica: Replica, record: bool) -> Decision:
+        decision.predicted = replica.cache.hit(decision.request, decision.order)
+        decision.claimed = 0 if replica.feedback.silent else decision.predicted
         if record:
             decision.state = "recorded"
             self._insert(decision)
@@ -292,9 +256,7 @@ class Planner:
         if decision.state in ("planned", "cancelled"):
             replica = self.state.cluster.replicas[decision.replica]
             replica.cache.advance(time.monotonic())
-            _predict(decision, replica)
-            decision.state = "recorded"
-            self._insert(decision)
+            self._predict(decision, replica, record=True)
 
     def _insert(self, decision: Decision) -> None:
         cluster = self.state.cluster
@@ -308,6 +270,17 @@ class Planner:
         self.state.tell("cancelled", decision)
 
 
-def _predict(decision: Decision, replica: Replica) -> None:
-    decision.predicted = replica.cache.hit(decision.request, decision.order)
-    decision.claimed = 0 if replica.feedback.silent else decision.predicted
+def _first_permitted(search: Callable[[set[int]], Bridge | None], permit: _Permit) -> Bridge | None:
+    verdicts: dict[Candidate, bool] = {}
+    refused: set[int] = set()
+    for _ in range(ATTEMPTS):
+        bridge = search(refused)
+        if bridge is None:
+            break
+        for each in bridge.added:
+            if each not in verdicts:
+                verdicts[each] = permit(each)
+        if all(map(verdicts.__getitem__, bridge.added)):
+            return bridge
+        refused = {each.key for each, verdict in verdicts.items() if not verdict}
+    return None

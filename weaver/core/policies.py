@@ -1,14 +1,16 @@
-"""The default policy: the longest cached path, and then an order for the requests to come."""
+"""The `Policy` seam, and its policies: in what order, given a cache model?"""
 
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Literal
 
 from weaver.core.caches.model import CacheModel
-from weaver.core.policies.base import Policy
 from weaver.core.request import Context, Erasure, Request
-from weaver.core.search import search
+from weaver.core.search import ranks_of, search
+
+PolicyName = Literal["retrieval", "sorted", "greedy", "best", "oracle"]
 
 WINDOW = 3584
-"""Recent requests that are counted; fewer, if they hold more than `ENTRIES` chunks. A mask of
+"""Recent requests that `Best` counts; fewer, if they hold more than `ENTRIES` chunks. A mask of
 this many bits still fits Python's fast allocator for small objects."""
 ENTRIES = 65_536
 RANKS = 128
@@ -21,10 +23,73 @@ WITH, WITHOUT = 2, 6
 DISCOUNT = [0.85**rank for rank in range(RANKS)]
 
 
-class Best(Policy):
-    """It learns which recent requests retrieved each chunk, as one bit a request.
+class Policy:
+    """As it stands, this is `retrieval`, which leaves the order alone. A policy holds no cache, so
+    replicas share one.
+    """
 
-    A context has a mask too. Every count starts from it, so none crosses a scope or a prefix.
+    weighs = False
+    """Whether it wants the cheapest path where chunks may be cut, or are spares."""
+
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        """Choose the ranks that start the prompt, from rank `pin` on."""
+        return []
+
+    def finish(
+        self, cache: CacheModel, request: Request, first: list[int], rest: list[int]
+    ) -> list[int]:
+        """Return `first`, and then `rest`, which comes in rank order. Both may be used up."""
+        return first + rest
+
+    def demand(self, request: Request, ranks: Iterable[int]) -> int:
+        """Return how many recent requests are known to have retrieved all of those chunks."""
+        return 0
+
+    def learn(self, request: Request) -> int:
+        """Take note of a recorded request. Return the number that `unlearn` takes."""
+        return -1
+
+    def unlearn(self, number: int) -> None: ...
+
+    def forget(self, erasure: Erasure, keys: set[int]) -> None:
+        """Forget all that was learned of those keys, or of the erasure's whole scope."""
+
+
+class Sorted(Policy):
+    """One fixed order for all requests, with no regard to the cache."""
+
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        return sorted(range(pin, len(request.keys)), key=request.names.__getitem__)
+
+
+class Greedy(Policy):
+    """CacheWeaver's: walk down the tree, and take the best-ranked child each time."""
+
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        tree, ranks, ranked = cache.tree, ranks_of(request, pin), range(pin, len(request.keys))
+        node, first = tree.start(request), []
+        while node:
+            children = (node.children[key] for key in node.children.keys() & ranks.keys())
+            steps = {ranks[child.copy]: child for child in children if child.copy in ranks}
+            if not steps:
+                break
+            first.append(rank := min(steps))
+            node = steps[rank]
+        return first if tree.match(request, first) > tree.match(request, ranked) else []
+
+
+class Oracle(Policy):
+    """The order with the most cached tokens, whatever the search takes."""
+
+    def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
+        return search(cache, request, pin, 0, budget=None)
+
+
+class Best(Policy):
+    """The default: the longest cached path, and then an order for the requests to come.
+
+    It learns which recent requests retrieved each chunk, as one bit a request. A context has a mask
+    too. Every count starts from it, so none crosses a scope or a prefix.
     """
 
     weighs = True
@@ -136,3 +201,13 @@ class Best(Policy):
                 masks[member] = mask
             else:
                 del masks[member]
+
+
+POLICIES: dict[PolicyName, type[Policy]] = {
+    "retrieval": Policy,
+    "sorted": Sorted,
+    "greedy": Greedy,
+    "best": Best,
+    "oracle": Oracle,
+}
+"""By the names that the `policy` setting takes."""
