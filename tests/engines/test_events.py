@@ -282,7 +282,7 @@ def test_the_full_attention_group_is_found_by_its_kind(rig, kind):
     assert rig.blocks("abc") == 14
     rig.publish(of_group(removed(stored, 6), 2))
     assert rig.blocks("abc") == 6
-    assert list(runtime_of(rig.weaver).state.listeners[-1].groups.values())[:3] == [
+    assert list(runtime_of(rig.weaver).state.listeners[-1].feeds[0].groups.values())[:3] == [
         ("sliding_window", 128, BLOCK),
         ("mamba", None, BLOCK),
         (kind, None, BLOCK),

@@ -54,10 +54,10 @@ class Middleware:
         judge: str | Callable[[str, str, str], bool] | None = None,
         **settings: Any,
     ) -> None:
-        named: dict[str, Any] = {"preset": preset, "tag": tag, "tool": tool, "layout": layout}
-        named |= {"auto": auto, "split": split, "verify": verify, "judge": judge}
-        named |= {"tenant_header": tenant_header, "strict_tenants": strict_tenants}
-        self._own = settings_of(settings | named | {"references": references, "relabel": relabel})
+        named = {
+            name: value for name, value in locals().items() if name not in ("self", "settings")
+        }
+        self._own = settings_of(settings | named)
         self._first = new_rewriter(self._own)  # the only one with the engine and the store
         self._tenants = self._first.tenants
         self._first.check_engine()

@@ -20,6 +20,7 @@ from litellm.integrations.custom_logger import CustomLogger  # type: ignore[impo
 from litellm.proxy import common_request_processing  # type: ignore[import-not-found]
 
 from weaver.adapters.hosting import new_rewriter, settings_of
+from weaver.adapters.sending import chain_async
 from weaver.errors import SettingsError
 from weaver.formats import FORMATS, read_usage
 from weaver.formats.transcript import Json
@@ -261,7 +262,7 @@ class _Flight:
             on_failure.pop_all()
         if not (first or exchange.reply):
             return response
-        return _Stream(response, self._mapped(_after(first, rest), log))
+        return _Stream(response, self._mapped(chain_async(first, rest), log))
 
     async def _mapped(self, source: AsyncIterator[Any], log: Any) -> AsyncGenerator[Any, None]:
         chunks = _Chunks(self.exchange, self._faults)
@@ -383,13 +384,6 @@ def _salted(request: Json) -> Json:
         return request
     salt = {"cache_salt": request["cache_salt"]}
     return request | {"extra_body": salt | (request.get("extra_body") or {})}
-
-
-async def _after(first: list[Any], rest: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    for chunk in first:
-        yield chunk
-    async for chunk in rest:
-        yield chunk
 
 
 async def _close(response: Any) -> None:

@@ -86,7 +86,7 @@ async def send_async(
                     return await off_loop(size, _whole, response, exchange)
             on_failure.pop_all()
         if exchange.reply or wanted == "event":
-            return _streamed(response, _AsyncEvents, exchange, _after(head, rest))
+            return _streamed(response, _AsyncEvents, exchange, chain_async([head], rest))
         return response
 
 
@@ -112,8 +112,9 @@ def _cancelling(exchange: Exchange) -> Iterator[None]:
         raise
 
 
-async def _after(head: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield head
+async def chain_async(first: list[Any], rest: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    for data in first:
+        yield data
     async for data in rest:
         yield data
 
@@ -170,7 +171,7 @@ def _library(value: Any) -> Any:
     return sys.modules[type(value).__module__.partition(".")[0]]
 
 
-class _Body:
+class _MappedBody:
     base: str
     """The library's class that it must have among its bases."""
 
@@ -187,7 +188,7 @@ class _Body:
         return events
 
 
-class _Events(_Body):
+class _Events(_MappedBody):
     base = "SyncByteStream"
 
     def __iter__(self) -> Iterator[bytes]:
@@ -200,7 +201,7 @@ class _Events(_Body):
         _time(self.mapped, self.response)
 
 
-class _AsyncEvents(_Body):
+class _AsyncEvents(_MappedBody):
     base = "AsyncByteStream"
 
     async def __aiter__(self) -> AsyncIterator[bytes]:

@@ -72,10 +72,10 @@ SLICE = 8192
 
 
 @dataclass(slots=True)
-class _Group:
+class _Subtree:
     common: frozenset[int]  # the chunks that all of its requests have, and so their prefix
     first: int  # its earliest request, which for a group of one is the request
-    parts: "tuple[_Group, ...]" = ()
+    parts: "tuple[_Subtree, ...]" = ()
 
 
 def plan_batch(
@@ -92,7 +92,7 @@ def plan_batch(
         numbering((r.context, *r.history), r.keys[pin:], r.lengths[pin:])  # by rank, less the pin
         for r in requests
     ]
-    leaves = [_Group(frozenset(some), index) for index, some in enumerate(chunks)]
+    leaves = [_Subtree(frozenset(some), index) for index, some in enumerate(chunks)]
     roots = leaves
     if policy != "retrieval":
         # The requests of one context stay together, since they share its head at least.
@@ -100,7 +100,7 @@ def plan_batch(
         roots = _cluster(leaves, numbering.weights)
         roots.sort(key=lambda group: (contexts[requests[group.first].context], group.first))
 
-    stack: list[tuple[_Group, list[int]]] = [(root, []) for root in reversed(roots)]
+    stack: list[tuple[_Subtree, list[int]]] = [(root, []) for root in reversed(roots)]
     while stack:
         group, prefix = stack.pop()
         ranked = chunks[group.first]
@@ -114,7 +114,7 @@ def plan_batch(
             yield group.first, [*map(ranks.__getitem__, prefix), *pinned]
 
 
-def _cluster(groups: list[_Group], weights: Sequence[int]) -> list[_Group]:
+def _cluster(groups: list[_Subtree], weights: Sequence[int]) -> list[_Subtree]:
     """Merge a large batch in slices of like requests, then merge what the slices leave."""
     while len(groups) > SLICE:
         counts = Counter(chain.from_iterable(group.common for group in groups))
@@ -128,7 +128,7 @@ def _cluster(groups: list[_Group], weights: Sequence[int]) -> list[_Group]:
     return _merge(groups, weights)
 
 
-def _merge(groups: list[_Group], weights: Sequence[int]) -> list[_Group]:
+def _merge(groups: list[_Subtree], weights: Sequence[int]) -> list[_Subtree]:
     """Merge the two groups whose common chunks weigh most, until no two have any.
 
     A merge never brings a group nearer to a third. So two groups that are each other's nearest
@@ -156,7 +156,7 @@ def _merge(groups: list[_Group], weights: Sequence[int]) -> list[_Group]:
                 common = early.common & late.common
                 overlaps.drop(gone, group.common)
                 overlaps.drop(kept, live[kept].common - common)
-                live[kept] = _Group(common, early.first, (early, late))
+                live[kept] = _Subtree(common, early.first, (early, late))
             else:
                 path.append(nearest)
     return roots

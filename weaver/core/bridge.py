@@ -32,13 +32,13 @@ class Candidate:
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class _Places:
     context: Context
     nodes: dict[Node, None] = field(default_factory=dict)  # oldest first
     candidate: Candidate | None = None
 
 
-class Versions:
+class LatestKeys:
     """The latest text of each id, so that an outdated chunk is never added."""
 
     def __init__(self, size: int) -> None:
@@ -65,11 +65,11 @@ class Candidates:
     An object is let go with the last node of its chunk and context.
     """
 
-    def __init__(self, versions: Versions) -> None:
-        self.by_key: dict[Context, dict[int, Entry]] = {}
-        self.by_node: dict[Node, Entry] = {}
+    def __init__(self, versions: LatestKeys) -> None:
+        self.by_key: dict[Context, dict[int, _Places]] = {}
+        self.by_node: dict[Node, _Places] = {}
         self._versions = versions
-        self._by_id = MultiMap[Entry]()
+        self._by_id = MultiMap[_Places]()
 
     def keep(self, request: Request) -> None:
         """Hold what a recorded request retrieved. What was added to it gets no younger."""
@@ -80,7 +80,7 @@ class Candidates:
                 id_, length = request.ids[rank], request.lengths[rank]
                 self._hold(entry, Candidate(request.items[rank], key, id_, length, request.time))
 
-    def usable(self, entry: Entry, since: float) -> Candidate | None:
+    def usable(self, entry: _Places, since: float) -> Candidate | None:
         """Return the object, if it is that recent and its id is known to have no other text."""
         found = entry.candidate
         if found is None or found.time < since:
@@ -111,7 +111,7 @@ class Candidates:
             context = self.by_node[parent].context if parent in self.by_node else parent.key
             entries = self.by_key.setdefault(context, {})
             if (entry := entries.get(node.key)) is None:
-                entry = entries[node.key] = Entry(context)
+                entry = entries[node.key] = _Places(context)
             entry.nodes[node] = None
             self.by_node[node] = entry
 
@@ -127,7 +127,7 @@ class Candidates:
                 if not entries:
                     del self.by_key[entry.context]
 
-    def _hold(self, entry: Entry, candidate: Candidate | None) -> None:
+    def _hold(self, entry: _Places, candidate: Candidate | None) -> None:
         old = entry.candidate.id if entry.candidate else None
         new = candidate.id if candidate else None
         entry.candidate = candidate

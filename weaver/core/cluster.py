@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from cachetools import FIFOCache
 
-from weaver.core.bridge import Versions
+from weaver.core.bridge import LatestKeys
 from weaver.core.caches.model import Record
 from weaver.core.changes import Cancelled, Change, Recorded, Restarted
 from weaver.core.policies import Policy
@@ -21,7 +21,7 @@ PRIOR = 8
 """Imaginary requests on each replica, so that the first few real ones are no overload."""
 
 
-class Router:
+class _Router:
     """A load is both a number of requests, for their answers, and of prompt tokens computed."""
 
     def __init__(self, names: Sequence[str | None]) -> None:
@@ -86,7 +86,7 @@ class Cluster:
     """A replica is known by its index. Where there is only one, it need have no name."""
 
     def __init__(self, spec: Spec, policy: Policy) -> None:
-        self.router, self.versions = Router(spec.replicas or [None]), Versions(spec.remembered)
+        self.router, self.versions = _Router(spec.replicas or [None]), LatestKeys(spec.remembered)
         self.replicas = [Replica(spec, policy, self.versions) for _ in self.router.names]
         self.spec, self._policy, self._several = spec, policy, len(self.replicas) > 1
         self.shared_names = self.router.names if self._several else [None]

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
-from weaver.core.bridge import Bridge, Bridges, Candidates, Versions
+from weaver.core.bridge import Bridge, Bridges, Candidates, LatestKeys
 from weaver.core.caches import new_cache
 from weaver.core.cuts import bridge_of_spares, without_spares
 from weaver.core.feedback import Feedback
@@ -15,31 +15,8 @@ from weaver.core.search import cheapest_path
 from weaver.core.spec import Spec
 
 
-def groups_of(ties: Sequence[Tie]) -> dict[int, list[int]]:
-    """Return the ranks that stay together, by the first of them."""
-    groups: dict[int, list[int]] = {}
-    for rank, tie in enumerate(ties):
-        if tie is not Tie.FOLLOWS or not groups:
-            groups[rank] = []
-        groups[next(reversed(groups))].append(rank)
-    return groups
-
-
-def allowed_start(path: Sequence[int], groups: Mapping[int, list[int]]) -> list[int]:
-    """Return as much of a cached path as the groups allow, with its last group completed."""
-    start: list[int] = []
-    while len(start) < len(path):
-        first = path[len(start)]
-        if first not in groups:
-            break
-        start += groups[first]
-        if start != list(path[: len(start)]):
-            break
-    return start
-
-
 class Replica:
-    def __init__(self, spec: Spec, policy: Policy, versions: Versions) -> None:
+    def __init__(self, spec: Spec, policy: Policy, versions: LatestKeys) -> None:
         self.cache, self.policy, self._pin = new_cache(spec), policy, spec.pin
         self.feedback, self._spec = Feedback(), spec
         self.candidates = Candidates(versions)
@@ -78,10 +55,7 @@ class Replica:
         found = self.bridges.cheapest(
             request, self._start(request), self.feedback.trust, window, refused
         )
-        if found is None or self.cache.holds_every_path:
-            return found
-        plain = self._cost(request, self.order(request))
-        return found if self._cost(found.request, found.order) < plain else None
+        return found if found and self._pays(found, request) else None
 
     def spare(self, request: Request, keep: int, window: float) -> Bridge | None:
         """Return a bridge by the chunks past the first `keep`, if one pays."""
@@ -92,11 +66,7 @@ class Replica:
         pin, window = min(self._pin, keep), min(window, self._spec.window_tokens)
         path = self._path(request, shares, pin, window)
         found = bridge_of_spares(request, keep, path, pin)
-        if found is None or self.cache.holds_every_path:
-            return found
-        wanted = without_spares(request, keep)
-        plain = self._cost(wanted, self.order(wanted))
-        return found if self._cost(found.request, found.order) < plain else None
+        return found if found and self._pays(found, without_spares(request, keep)) else None
 
     def cheaper(self, one: Bridge | None, other: Bridge | None) -> Bridge | None:
         if one is None or other is None:
@@ -112,8 +82,8 @@ class Replica:
 
     def _tied(self, request: Request, path: Sequence[int]) -> list[int]:
         """The policy orders each free group by its first chunk. The others follow, as ranked."""
-        groups = groups_of(request.ties)
-        start = allowed_start(path, groups)
+        groups = _groups_of(request.ties)
+        start = _allowed_start(path, groups)
         placed = set(start)
         rest = [first for first in groups if first not in placed]
         free = [first for first in rest if request.ties[first] is not Tie.STAYS]
@@ -137,6 +107,35 @@ class Replica:
         cost, trust = self._spec.cost, self.feedback.trust
         return cheapest_path(self.cache, request, shares, pin, cost, trust, window)
 
+    def _pays(self, bridge: Bridge, request: Request) -> bool:
+        """Where a path in the tree need not hit, weigh the bridge against a mere order."""
+        if self.cache.holds_every_path:
+            return True
+        return self._cost(bridge.request, bridge.order) < self._cost(request, self.order(request))
+
     def _cost(self, request: Request, order: Sequence[int]) -> float:
         request = self.cache.with_breakpoints(request, order)
         return self.cache.charge(request, order, self.cache.hit(request, order)).cost
+
+
+def _groups_of(ties: Sequence[Tie]) -> dict[int, list[int]]:
+    """Return the ranks that stay together, by the first of them."""
+    groups: dict[int, list[int]] = {}
+    for rank, tie in enumerate(ties):
+        if tie is not Tie.FOLLOWS or not groups:
+            groups[rank] = []
+        groups[next(reversed(groups))].append(rank)
+    return groups
+
+
+def _allowed_start(path: Sequence[int], groups: Mapping[int, list[int]]) -> list[int]:
+    """Return as much of a cached path as the groups allow, with its last group completed."""
+    start: list[int] = []
+    while len(start) < len(path):
+        first = path[len(start)]
+        if first not in groups:
+            break
+        start += groups[first]
+        if start != list(path[: len(start)]):
+            break
+    return start

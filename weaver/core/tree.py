@@ -97,7 +97,7 @@ class NodeIndex(Protocol):
     def remove(self, nodes: list[Node]) -> None: ...
 
 
-class Directory:
+class _Directory:
     """Finds a tree's nodes by key, id or scope, so that forgetting need not walk the tree.
 
     The nodes of one key form a linked list, which unlike a set allocates nothing. In a search, a
@@ -187,7 +187,7 @@ class Tree:
         self.block = block
         self.used = 0
         self._top = Node(None, None, 0, 0, 0)  # its children are the roots
-        self._directory: Directory | None = None
+        self._directory: _Directory | None = None
         self._recency: OrderedDict[Node, None] = OrderedDict()
         self.inserts = 0
         self.horizon: int | None = None  # a node goes after this many inserts that pass it by
@@ -386,8 +386,8 @@ class Tree:
             node.reach -= part
             self.used -= part
 
-    def _start_directory(self) -> Directory:
-        self._directory = Directory()
+    def _start_directory(self) -> _Directory:
+        self._directory = _Directory()
         self._directory.add(_descend([*self._top.children.values()]))
         return self._directory
 

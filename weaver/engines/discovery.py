@@ -12,8 +12,8 @@ from weaver.engines.http import QUICK, Connection
 from weaver.engines.protocol import EngineError
 from weaver.engines.server import Server, size, url_and_rank
 
-DEFAULT_SLOTS = 4
-"""Without --parallel it has so many, and they share one pool of KV."""
+_DEFAULT_SLOTS = 4
+"""Without --parallel, llama.cpp has so many, and they share one pool of KV."""
 _WILDCARDS = "*", "0.0.0.0", "::"
 
 
@@ -44,7 +44,7 @@ class LlamaCppServer(Server):
         return list(self.http.post(path, body, QUICK)["tokens"])
 
 
-def is_unloaded(entry: dict[str, Any]) -> bool:
+def _is_unloaded(entry: dict[str, Any]) -> bool:
     """Tell whether a router lists the model, but is not running it."""
     return bool(_status(entry).get("value", "loaded") != "loaded")
 
@@ -60,7 +60,7 @@ def _pools(slots: int, flags: list[str]) -> int:
     if "--kv-unified" in flags:
         return 1
     chosen = "--parallel" in flags and flags[flags.index("--parallel") + 1] != "-1"
-    return slots if chosen or slots != DEFAULT_SLOTS else 1
+    return slots if chosen or slots != _DEFAULT_SLOTS else 1
 
 
 class VllmServer(Server):
@@ -78,7 +78,7 @@ class VllmServer(Server):
 
     @staticmethod
     def count_ranks(connection: Connection) -> int:
-        return len(cache_configs(connection))
+        return len(_cache_configs(connection))
 
     @staticmethod
     def event_source(connection: Connection, rank: int) -> Endpoints | None:
@@ -88,7 +88,7 @@ class VllmServer(Server):
         )
 
     def _describe(self) -> None:
-        configs = cache_configs(self.http) or [{}]
+        configs = _cache_configs(self.http) or [{}]
         labels, self.ranks = configs[0], len(configs)
         sizes = {name: int(value) for name, value in labels.items() if value.isdecimal()}
         # Context parallelism, or a hybrid model's other layers, can make the two differ.
@@ -105,7 +105,7 @@ class VllmServer(Server):
         self.version = version[1] if version else None
 
 
-def cache_configs(connection: Connection) -> list[dict[str, str]]:
+def _cache_configs(connection: Connection) -> list[dict[str, str]]:
     """Return what vLLM's metrics say of the cache of each data-parallel rank."""
     lines = re.findall(r"^vllm:cache_config_info\{.*", connection.find("metrics"), re.MULTILINE)
     configs = (dict(re.findall(r'\b(\w++)="([^"]*+)"', line)) for line in lines)
@@ -194,8 +194,8 @@ def discover(url: str, model: str | None = None, load: bool = True) -> Server:
                 raise EngineError(f"{connection.name} serves {', '.join(served)}, not {model}")
             if not served:
                 raise EngineError(f"{connection.name} serves no model")
-            entry = served[model] if model else min(served.values(), key=is_unloaded)
-            if is_unloaded(entry) and not load:
+            entry = served[model] if model else min(served.values(), key=_is_unloaded)
+            if _is_unloaded(entry) and not load:
                 raise EngineError(f"{connection.name} has not loaded a model yet")
             return _OWNERS.get(entry.get("owned_by"), Server)(connection, entry)
     except BaseException:

@@ -34,7 +34,7 @@ class Endpoints(NamedTuple):
     replay: str = ""
 
 
-class Break(Enum):
+class Interruption(Enum):
     LOST = "events were missed"
     RESTARTED = "the engine started again"
 
@@ -65,7 +65,7 @@ class Subscriber:
         self._heard = -HEARTBEAT
         self._answers = True
 
-    def receive(self, seconds: float) -> Iterator[list[Event] | Break]:
+    def receive(self, seconds: float) -> Iterator[list[Event] | Interruption]:
         """Wait that long for a message. Yield its events, after those of any that were missed."""
         if self._socket.poll(1000 * seconds):
             number, payload = _parts(self._socket.recv_multipart())
@@ -86,7 +86,7 @@ class Subscriber:
     def close(self) -> None:
         self._context.destroy()
 
-    def _catch_up(self) -> Iterator[list[Event] | Break]:
+    def _catch_up(self) -> Iterator[list[Event] | Interruption]:
         last = self._next - 1
         if (messages := self._ask(max(last, 0))) is None:
             return
@@ -98,18 +98,18 @@ class Subscriber:
         for number, payload in messages.items():
             yield from self._take(number, payload)
 
-    def _take(self, number: int, payload: bytes) -> Iterator[list[Event] | Break]:
+    def _take(self, number: int, payload: bytes) -> Iterator[list[Event] | Interruption]:
         if number < self._next:
             return
         if number > self._next:
-            yield Break.LOST
+            yield Interruption.LOST
         self._next, self._seen[number] = number + 1, hash(payload)
         yield decode(payload)
 
-    def _restart(self) -> Break:
+    def _restart(self) -> Interruption:
         self._next = 0
         self._seen.clear()
-        return Break.RESTARTED
+        return Interruption.RESTARTED
 
     def _ask(self, first: int) -> dict[int, bytes] | None:
         """Return the messages from that number on, or None if the engine does not answer."""

@@ -33,7 +33,7 @@ class Block:
 
 
 @dataclass(slots=True)
-class _Entry:
+class _Stored:
     """What one of the engine's hashes stands for, in one tier."""
 
     last: Block
@@ -48,7 +48,7 @@ class Holdings:
 
     def __init__(self, most: int, block: int) -> None:
         self._most, self._block = most, block
-        self._tiers = {tier: OrderedDict[Any, _Entry]() for tier in _TIERS}
+        self._tiers = {tier: OrderedDict[Any, _Stored]() for tier in _TIERS}
         self._copies: dict[int, int] = {}
         self._parents: FIFOCache[int, Block] = FIFOCache(most)  # of our blocks, by their tokens
         self._latest: FIFOCache[int, tuple[Block, ...]] = FIFOCache(most)  # by their tokens
@@ -139,12 +139,16 @@ class Holdings:
         computed, so a chunk stands for the latest blocks with its tokens at its depth.
         """
         span, rest = divmod(event["block_size"], self._block)
+        if span <= 0 or rest:
+            return []
         contents, found = iter(self._contents(event["token_ids"])), []
         above = event["parent_block_hash"]
         depth = 0 if above is None else (parent := self._find(above)) and parent.depth
-        for name in event["block_hashes"] if span > 0 and not rest else ():
+        for name in event["block_hashes"]:
             wanted, depth = [*islice(contents, span)][::-1], None if depth is None else depth + span
-            for last in self._latest.get(wanted[0], ()) if len(wanted) == span else ():
+            if len(wanted) < span:
+                break
+            for last in self._latest.get(wanted[0], ()):
                 pairs = zip(last.lineage(span), wanted, strict=False)
                 if depth in (None, last.depth) and all(b.content in (None, c) for b, c in pairs):
                     found.append((name, last, span))
@@ -165,7 +169,7 @@ class Holdings:
                 return
             self._release(tier, name)
         blocks = last.lineage(span)
-        entries[name] = _Entry(last, len(blocks))
+        entries[name] = _Stored(last, len(blocks))
         for block in blocks:
             self._copies[block.key] = self._copies.get(block.key, 0) + 1
         if tier == _GPU:
@@ -201,4 +205,5 @@ def _chain(key: int, contents: Iterable[int], extras: Sequence[Any]) -> Iterator
     """`extras` has what else tells the first blocks apart: a salt, an adapter or an image."""
     for index, content in enumerate(contents):
         extra = extras[index] if index < len(extras) else None
-        yield (key := hash((key, content, repr(list(extra)) if extra else "")))
+        key = hash((key, content, repr(list(extra)) if extra else ""))
+        yield key

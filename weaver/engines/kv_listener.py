@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from weaver.core.caches.model import CacheModel
 from weaver.engines import lookup
-from weaver.engines.events import Break, Endpoints, Subscriber
+from weaver.engines.events import Endpoints, Interruption, Subscriber
 from weaver.engines.layers import Group
 from weaver.engines.lookup import ServerLookup
 from weaver.engines.mirror import Mirror, SentPrompt
@@ -47,7 +47,7 @@ class Feed:
         faults: Faults,
     ) -> None:
         self._replica, self._locate, self._engine = replica, locate, engine
-        self._state, self._warn = state, partial(warn, faults)
+        self._state, self._warn = state, partial(_warn, faults)
         self.waiting: deque[tuple[FullPrompt, SentPrompt]] = deque(maxlen=1024)
         self.worker = Worker(self._run)
         self.counts = Counter[bool]()  # of events, by whether they could be followed
@@ -77,9 +77,9 @@ class Feed:
                 for batch in subscriber.receive(0.05):
                     self._watch(server, mirror)  # a prompt is recorded before its events come
                     followed: list[bool] = []
-                    if batch is Break.RESTARTED:
+                    if batch is Interruption.RESTARTED:
                         mirror.clear()
-                    elif batch is Break.LOST:
+                    elif batch is Interruption.LOST:
                         mirror.lose_track()
                     else:
                         followed = mirror.apply(batch)
@@ -133,10 +133,6 @@ class Feed:
         mirror.correct(tree)
 
 
-def warn(faults: Faults, cause: Exception | str) -> None:
-    faults.note("goes on with its own model of the cache", cause)
-
-
 class KvEvents(Listener):
     """The feeds are made once the server has told how many ranks it has."""
 
@@ -149,17 +145,12 @@ class KvEvents(Listener):
         self.feeds: list[Feed] = []
         self._arrange()
 
-    @property
-    def groups(self) -> dict[int, Group]:
-        """The model's groups of layers, by their numbers, as far as the events have shown them."""
-        return next(filter(None, (feed.groups for feed in self.feeds)), {})
-
     def wake(self) -> None:
         if not self._arranged:
             try:
                 self._arrange()
             except SettingsError as error:
-                warn(self._faults, str(error))
+                _warn(self._faults, str(error))
         if self.feeds and not self.feeds[-1].worker.started:
             for feed in self.feeds:
                 feed.worker.wake()
@@ -183,9 +174,11 @@ class KvEvents(Listener):
 
     def close(self, wait: bool) -> None:
         self._arranged = True
-        for patience in (0, None) if wait else (0,):  # they all end at the same time
+        for feed in self.feeds:  # so that they all end at the same time
+            feed.worker.stop()
+        if wait:
             for feed in self.feeds:
-                feed.worker.stop(patience)
+                feed.worker.stop(None)
 
     def _arrange(self) -> None:
         if (server := self._engine.server) is None:
@@ -201,6 +194,10 @@ class KvEvents(Listener):
                 sources = [partial(Endpoints, *pair) for pair in given]
             shared = self._engine, self._state, self._faults
             self.feeds = [Feed(index, locate, *shared) for index, locate in enumerate(sources)]
+
+
+def _warn(faults: Faults, cause: Exception | str) -> None:
+    faults.note("goes on with its own model of the cache", cause)
 
 
 def _asked(engine: ServerLookup, server: "Server") -> list[_Locate]:

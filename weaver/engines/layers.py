@@ -66,13 +66,12 @@ def from_engine(
     """`labels` are vLLM's cache config. The model's own config cannot decide the kind, since vLLM
     may be told to cache its layers as if all had full attention.
     """
-    block = _number(labels.get("effective_attention_block_size")) or _number(
-        labels.get("block_size")
-    )
-    pool, longest = _number(labels.get("num_gpu_blocks")) / ranks, window or 0
-    if not (
-        block and pool and longest and (fit := _number(labels.get("kv_cache_max_concurrency")))
-    ):
+    effective = _number(labels.get("effective_attention_block_size"))
+    block = effective or _number(labels.get("block_size"))
+    pool = _number(labels.get("num_gpu_blocks")) / ranks
+    longest = window or 0
+    fit = _number(labels.get("kv_cache_max_concurrency"))
+    if not (block and pool and longest and fit):
         return {}
     # vLLM says how many of the longest requests fit, and so how many blocks one of them takes.
     full = math.ceil(longest / block)

@@ -1,11 +1,11 @@
-"""Cuts chunks down to the passages that may answer a query. `cutter` loads numpy."""
+"""Excerpts: chunks cut down to the passages that may answer a query.
+
+This module writes one out. `cutter` chooses the passages, and loads numpy.
+"""
 
 import re
 
 from weaver.core.cuts import Spans
-
-__all__ = ["render"]
-
 
 MARK = "[…]"
 _JSON = re.compile(r"\s*+(?:\{\s*+[\"}]|\[\s*+[\"{\[\]])")

@@ -61,7 +61,7 @@ def read_query(text: str, chunks: Sequence[AnalyzedChunk]) -> Query:
     return Query(spoken, np.array([*asked], np.int64), weights, missing, bool(earlier))
 
 
-class _Index:
+class _Postings:
     """A request's postings, with its terms, sentences and chunks each numbered from 0."""
 
     def __init__(self, chunks: Sequence[AnalyzedChunk], query: Query) -> None:
@@ -107,7 +107,7 @@ class _Index:
 
 def features(query: Query, chunks: Sequence[AnalyzedChunk]) -> dict[str, Array]:
     """Return a column for each feature, with a row for each sentence. Every chunk must have one."""
-    index = _Index(chunks, query)
+    index = _Postings(chunks, query)
     of = index.chunk_of
     counts = np.bincount(index.term, minlength=index.terms)[index.asked]
     mass = np.where(counts, query.weights, query.missing)
@@ -180,7 +180,7 @@ class _Links(NamedTuple):
     """By sentence: how much it names of other chunks' subjects."""
 
 
-def _links(index: _Index, read: Array, peaks: Array, is_asked: Array) -> _Links:
+def _links(index: _Postings, read: Array, peaks: Array, is_asked: Array) -> _Links:
     """A second hop is about something that the first hop names, and the query does not."""
     holders = np.bincount(index.term, index.is_first, index.terms)[index.term]
     rarity = ~is_asked * index.size**2 / np.maximum(holders - 1, 1)

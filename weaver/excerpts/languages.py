@@ -20,8 +20,9 @@ import regex
 _KNOWN = tomllib.loads(files("weaver.excerpts").joinpath("languages.toml").read_text("utf-8"))
 _LANGUAGES_OF: dict[str, list[str]] = {}
 for _language, _entry in _KNOWN.items():
-    for _word in _entry["function"].split() if _language.islower() else ():
-        _LANGUAGES_OF.setdefault(_word, []).append(_language)
+    if _language.islower():  # else it names a script
+        for _word in _entry["function"].split():
+            _LANGUAGES_OF.setdefault(_word, []).append(_language)
 
 _SCRIPTS = """Hangul Hiragana Han Thai Lao Khmer Myanmar Cyrillic Greek Arabic Hebrew Devanagari
     Bengali Tamil Telugu Georgian Armenian Ethiopic"""

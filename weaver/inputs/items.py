@@ -62,10 +62,12 @@ def line_for(result: Any) -> str | None:
 
 
 def _path(holder: Any, path: str, depth: int) -> str | None:
+    if not depth:
+        return None
     body = attribute(holder, "body")  # Elasticsearch's response stands in for its body
     holder = body if isinstance(body, Mapping) else holder
     get = getter(holder)
-    for name in _HOLDERS if depth else ():
+    for name in _HOLDERS:
         inner, further = get(name), path + step(holder, name)
         if isinstance(inner, list):
             return further

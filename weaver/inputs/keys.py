@@ -14,15 +14,15 @@ _SHORT = 64
 """A digest and its tag are one byte longer, so none equals a value that is kept as given."""
 
 
-def fingerprint(prefix: Hashable) -> int:
+def _fingerprint(prefix: Hashable) -> int:
     """Hash a prefix, so that no system prompt or history is kept."""
     if isinstance(prefix, tuple):
-        return hash(tuple(map(fingerprint, prefix)))
+        return hash(tuple(map(_fingerprint, prefix)))
     # Python gives -1 and -2 one hash, and a string that of its bytes.
     return ~hash(repr(prefix)) if type(prefix) in (int, bytes) else hash(prefix)
 
 
-def compact(value: Hashable) -> Hashable:
+def _compact(value: Hashable) -> Hashable:
     """Shorten a scope's long strings. As a trust boundary it is compared, not just hashed."""
     if isinstance(value, str):
         if len(value) > _SHORT:
@@ -31,7 +31,7 @@ def compact(value: Hashable) -> Hashable:
         if len(value) > _SHORT:
             return b"b" + hashlib.blake2b(value).digest()
     elif isinstance(value, tuple):
-        return tuple(map(compact, value))
+        return tuple(map(_compact, value))
     return value
 
 
@@ -75,8 +75,8 @@ class Keys:
 
     def context(self, scope: Hashable, prefix: Hashable) -> Context:
         try:
-            hash(kept := None if scope is None else compact(scope))
-            return kept, None if prefix is None else fingerprint(prefix)
+            hash(kept := None if scope is None else _compact(scope))
+            return kept, None if prefix is None else _fingerprint(prefix)
         except TypeError:
             raise LoggableError("the scope or the prefix is not hashable") from None
 

@@ -57,7 +57,7 @@ class Trim(NamedTuple):
 AS_SET = Trim()
 
 
-class Earlier(NamedTuple):
+class EarlierPlan(NamedTuple):
     order: list[int]
     ranks: list[int]  # that were offered to the scorer
 
@@ -76,7 +76,7 @@ class Excerpts:
         self._cutter = cutter or Cutter(settings.excerpt, settings.scorer)
         self._excerpt = settings.excerpt
         self._faults = faults
-        self._earlier = LRUCache[int, Earlier](REMEMBERED)
+        self._earlier = LRUCache[int, EarlierPlan](REMEMBERED)
         self._guard = ForkSafeLock()
         self._said = set[str]()
         self._in_vain = 0
@@ -122,13 +122,13 @@ class Excerpts:
         self._in_vain = 0
         return cuts
 
-    def earlier(self, request: Request) -> Earlier | None:
+    def earlier(self, request: Request) -> EarlierPlan | None:
         with self._guard.lock:
             return self._earlier.get(_name(request))
 
     def remember(self, request: Request, order: Sequence[int], ranks: list[int]) -> None:
         with self._guard.lock:
-            self._earlier[_name(request)] = Earlier([*order], ranks)
+            self._earlier[_name(request)] = EarlierPlan([*order], ranks)
 
     def _cannot(self, cause: str) -> None:
         if cause not in self._said:

@@ -149,7 +149,9 @@ class ItemPlanner:
 
     def see(self, items: Sequence[Any], scope: Hashable) -> None:
         """Show bridging a request that it does not plan, since an id may have a new text."""
-        for item in items if self.planner.state.cluster.spec.bridge else ():
+        if not self.planner.state.cluster.spec.bridge:
+            return
+        for item in items:
             with contextlib.suppress(Exception):  # the request has been counted as a fault
                 key, id_ = self.reader.identify(item)
                 if key is not None:

@@ -14,7 +14,7 @@ from weaver.core.cuts import Cuts, without_spares
 from weaver.core.feedback import SILENT
 from weaver.core.replica import Replica
 from weaver.core.request import Erasure, Request
-from weaver.planner.excerpts import AS_SET, Earlier, Excerpts, Trim
+from weaver.planner.excerpts import AS_SET, EarlierPlan, Excerpts, Trim
 from weaver.planner.plan import Decision, FullPrompt
 from weaver.planner.state import State
 from weaver.settings import Settings
@@ -185,7 +185,7 @@ class Planner:
         self,
         draft: Decision,
         proposed: Cuts | None,
-        earlier: Earlier | None,
+        earlier: EarlierPlan | None,
         trim: Trim,
         free: bool,
     ) -> Cuts:

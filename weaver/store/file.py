@@ -36,13 +36,13 @@ _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 _first_value = json.JSONDecoder().raw_decode
 
 
-class Contents(NamedTuple):
+class _Contents(NamedTuple):
     lines: list[str]  # each a whole entry
     damaged: int  # lines
     first: int  # the number of the first of those
 
 
-def read(path: Path) -> Contents:
+def read(path: Path) -> _Contents:
     """Raise SettingsError for a file that must not be replaced."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -57,12 +57,12 @@ def read(path: Path) -> Contents:
                     return _sort(path, "utf-8")
             raise
     except FileNotFoundError:
-        return Contents([], 0, 0)
+        return _Contents([], 0, 0)
     except OSError as error:
         raise SettingsError(f"store: cannot read {path}: {error.strerror}") from None
 
 
-def _sort(path: Path, encoding: str) -> Contents:
+def _sort(path: Path, encoding: str) -> _Contents:
     """A state file starts with an entry, or has as many entries as lines of other text.
 
     A later version is damage if only one line has it, the rest of that line is an entry of today's,
@@ -86,9 +86,8 @@ def _sort(path: Path, encoding: str) -> Contents:
         if whole or _START.search(line) or _ends_well(line):
             opens_well |= not (ours or foreign)
             ours += 1
-        elif (
-            ours or foreign or not _CUT_SHORT.fullmatch(line.strip("\0"))
-        ):  # else a crash came early
+        # A first line that a crash cut short is not foreign.
+        elif ours or foreign or not _CUT_SHORT.fullmatch(line.strip("\0")):
             foreign, text = foreign + 1, text + (not _NOT_TEXT.search(line))
             if foreign > PATIENCE and not ours:
                 break
@@ -96,7 +95,7 @@ def _sort(path: Path, encoding: str) -> Contents:
         raise next(iter(later.values()))
     if foreign and not (opens_well or ours >= max(text, 1)):
         raise SettingsError(f"store: {path}, line {first}: it is not an entry of weaver's")
-    return Contents(good, damaged, first)
+    return _Contents(good, damaged, first)
 
 
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:

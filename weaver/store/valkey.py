@@ -24,7 +24,7 @@ from weaver.support.threads import Worker
 _SENTINEL_PORT = 26379
 
 
-class Address:
+class _Address:
     """A server says for itself whether it is a cluster's node or a sentinel. Several sentinels
     are listed as in `redis+sentinel://:PASSWORD@HOST:PORT,HOST:PORT/MASTER`.
     """
@@ -115,7 +115,7 @@ _UNSENT = "told no other worker of a forget", "the store was closed before it ha
 class ValkeyStore(Store):
     def __init__(self, settings: Settings, length: int, max_age: float, faults: Faults) -> None:
         super().__init__()
-        self._address = Address(settings.store, STALE)
+        self._address = _Address(settings.store, STALE)
         self._key = f"weaver:{entries.FORMAT_VERSION}:{self._address.name}"
         self._length, self._max_age, self._faults = length, max_age, faults
         self._writer, self._reader = Worker(self._write, self._prepare), Worker(self._read)

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from os import getpid
 from typing import TypeVar
 
 _GLANCE = 0.25
@@ -148,7 +147,7 @@ _LARGE = 1 << 20
 async def off_loop(size: int, function: Callable[..., T], *arguments: object) -> T:
     if size <= LIGHT:
         return function(*arguments)
-    pool = _pool(getpid(), 4 if size > _LARGE else 8)
+    pool = _pool(os.getpid(), 4 if size > _LARGE else 8)
     return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
 
 

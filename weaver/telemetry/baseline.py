@@ -33,7 +33,7 @@ class Whole(NamedTuple):
 
 
 @dataclass(slots=True)
-class Followed:
+class Saving:
     baseline: int
     """The tokens that the engine would have computed for the prompt as it came."""
     predicted: int
@@ -49,7 +49,7 @@ class Followed:
         return self.predicted - max(after - cached, 0) + max(before - cached, 0)
 
 
-def followed(decision: Decision) -> Followed | None:
+def followed(decision: Decision) -> Saving | None:
     return decision.memo.get("baseline")
 
 
@@ -126,7 +126,7 @@ class Baseline(Listener):
         stats.predicted_saved_tokens += self._predicted
         stats.saved_tokens += self._saved
 
-    def _claim(self, request: Followed, tokens: int) -> None:
+    def _claim(self, request: Saving, tokens: int) -> None:
         request.saved = tokens
         self._saved += tokens
 
@@ -139,7 +139,7 @@ class Baseline(Listener):
             ]
         return self._caches[index]
 
-    def _follow(self, index: int, came: Request, sent: Request, order: Sequence[int]) -> Followed:
+    def _follow(self, index: int, came: Request, sent: Request, order: Sequence[int]) -> Saving:
         (before, after), ranks = self._caches_of(index), range(len(came.keys))
         replica = self._replicas[index]
         old, first = _serve(before, replica, before.with_breakpoints(came, ranks), ranks)
@@ -148,7 +148,7 @@ class Baseline(Listener):
         self._baseline += old
         self._predicted += old - new
         hits = came.prompt_tokens - old, sent.prompt_tokens - new
-        return Followed(old, old - new, hits, (first, second))
+        return Saving(old, old - new, hits, (first, second))
 
 
 def _serve(

@@ -57,7 +57,7 @@ HINTS = {
 }
 
 
-class Recurrence:
+class _Repeats:
     """How often each part of a prompt recurs in a run of requests. It keeps only hashes."""
 
     def __init__(self) -> None:
@@ -116,7 +116,7 @@ def _are_ids(request: Request) -> bool:
 
 class Hints(Listener):
     def __init__(self) -> None:
-        self._sample, self._pause = Recurrence(), 0
+        self._sample, self._pause = _Repeats(), 0
         self._plans, self._any_recorded = 0, False
         self._said: dict[str, object] = {}
 
@@ -137,7 +137,7 @@ class Hints(Listener):
         self._sample.add(decision.retrieved, bool(decision.cuts))
         causes = [cause for cause in self._sample.causes() if cause not in self._said]
         if self._sample.size == SAMPLE:
-            self._sample, self._pause = Recurrence(), PAUSE
+            self._sample, self._pause = _Repeats(), PAUSE
         return partial(self._say, causes) if causes else None
 
     def _say(self, causes: list[str]) -> None:

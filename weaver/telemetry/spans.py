@@ -1,4 +1,4 @@
-"""Adds a request's figures to the current OpenTelemetry span."""
+"""Adds a request's _figures to the current OpenTelemetry span."""
 
 import sys
 from functools import partial
@@ -20,7 +20,7 @@ class Spans(Listener):
             return None
         decision.memo["spans"] = span.get_span_context().trace_id
         return partial(
-            span.set_attributes, {f"weaver.{k}": v for k, v in figures(decision).items()}
+            span.set_attributes, {f"weaver.{k}": v for k, v in _figures(decision).items()}
         )
 
     def observed(self, decision: Decision, cache: CacheModel) -> Later:
@@ -32,7 +32,7 @@ class Spans(Listener):
         return partial(span.set_attribute, "weaver.reported_cached_tokens", decision.reported)
 
 
-def figures(decision: Decision) -> dict[str, int | str]:
+def _figures(decision: Decision) -> dict[str, int | str]:
     """Return what a span says of a recorded request."""
     told: dict[str, int | str] = {
         "chunks": len(decision.retrieved.keys),

@@ -14,7 +14,7 @@ STEP = 8192
 """The tokens of a prompt that the engine is taken to compute at a time."""
 
 
-class Retention:
+class _Retention:
     """A state is saved at a prompt's last whole block, and at a junction: where full attention
     matched further than the hit. So a shared prefix first hits on its third use.
 
@@ -62,7 +62,7 @@ class Retention:
         return max(-(-tokens // self._block), 0) * self._block
 
 
-class Mark(NamedTuple):
+class _Saved(NamedTuple):
     """What a node holds beside its blocks. A `Node` here is the room that one request's states
     take in the tree, and they are gone once it is evicted.
     """
@@ -73,13 +73,13 @@ class Mark(NamedTuple):
     question: Node | None = None  # which has a state at the end of a question after this node
 
 
-class Undo(NamedTuple):
+class _Undo(NamedTuple):
     room: Node
-    marks: list[tuple[Node, Mark]]  # as they were
+    marks: list[tuple[Node, _Saved]]  # as they were
     resumed: Node | None  # the room of the state that was hit
 
 
-UNMARKED = Mark()
+_UNMARKED = _Saved()
 
 
 class HybridCache(CacheModel):
@@ -93,7 +93,7 @@ class HybridCache(CacheModel):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._retention = Retention(spec)
+        self._retention = _Retention(spec)
 
     @staticmethod
     def fits(spec: Spec) -> bool:
@@ -113,19 +113,19 @@ class HybridCache(CacheModel):
 
     def record(self, request: Request, order: Sequence[int]) -> Record:
         tree, head, retention = self.tree, request.head, self._retention
-        (hit, resumed), matched = (
-            self._resume(request, tree.path(request, order)),
-            tree.match(request, order),
-        )
+        hit, resumed = self._resume(request, tree.path(request, order))
+        matched = tree.match(request, order)
         end = tree.insert(request, order)
         stops = retention.stops(hit, matched, request.prompt_tokens)
-        undo = Undo(room := tree.reserve(retention.room(stops)), [], resumed)
+        room = tree.reserve(retention.room(stops))
+        undo = _Undo(room, [], resumed)
         tree.resize(resumed, -retention.room([hit]))  # that state has moved to this request's room
 
         start, path = 0, tree.path(request, order)
         for node in path:
             stop = (head + node.reach) // tree.block * tree.block
-            undo.marks.append((node, mark := node.state or UNMARKED))
+            mark = node.state or _UNMARKED
+            undo.marks.append((node, mark))
             user, state, reach, question = mark
             if (again := min(stop, matched) - max(start, hit)) > 0:
                 tree.resize(user, again)  # they are computed again, and the older copy stays too
@@ -135,7 +135,7 @@ class HybridCache(CacheModel):
                     node.before = resumed.born  # feedback learns from the age of what was hit
                 if at != hit or resumed is state:
                     state, reach = room, at - head
-            node.state = Mark(room, state, reach, room if node is path[-1] else question)
+            node.state = _Saved(room, state, reach, room if node is path[-1] else question)
             start = stop
 
         spare = max(tree.capacity - room.held - request.prompt_tokens, 0)
@@ -170,7 +170,7 @@ class HybridCache(CacheModel):
         """Return the tokens up to the last state on the path, and the room of that state."""
         for place in reversed(range(len(path))):
             node = path[place]
-            mark = node.state or UNMARKED
+            mark = node.state or _UNMARKED
             if 0 < place < len(request.history) and mark.question in self.tree:
                 reach, room = node.reach, mark.question  # a history goes on with that question
             elif self._has_state(node):
