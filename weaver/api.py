@@ -195,7 +195,8 @@ class Weaver:
 
     def set_replica(self, name: str, *, up: bool = True, restarted: bool = False) -> None:
         """Say whether a replica takes requests, and whether it has lost its cache."""
-        names, planner = self._runtime.settings.replicas, self._runtime.planner
+        names = self._runtime.settings.replicas
+        planner = self._runtime.planner
         if name not in names:
             raise SettingsError(f"{name!r} is not one of the replicas")
         with planner.state.guard.lock:

@@ -236,7 +236,8 @@ class PromptBuilder:
         `max_tokens` and `allow` are those of `Weaver.plan`.
         """
         runtime = self._runtime
-        kind, guesses = runtime.engine_kind, runtime.reader.guesses
+        kind = runtime.engine_kind
+        guesses = runtime.reader.guesses
         retrieved = as_list(items)
         texts = [self._text(item) for item in retrieved]
         past = [dict(message) for message in history]

@@ -41,7 +41,8 @@ class Runtime:
         if given.kv_events == AUTO and given.kv_replay:
             raise SettingsError("kv_replay: with kv_events=auto, the engine tells that")
         count = tokens.counter(given.tokenizer)
-        self.given, self.faults = given, Faults()
+        self.given = given
+        self.faults = Faults()
         self.lookup = ServerLookup(given, self.faults, self._server_found, routes)
         settings = self._adopt_server()
         if given.url and not given.tokenizer:
@@ -88,7 +89,8 @@ class Runtime:
 
     def follow(self, given: Settings) -> None:
         """Start afresh with the terms of the hosted model that `given` names."""
-        self.given, kind = given, self.engine_kind
+        self.given = given
+        kind = self.engine_kind
         self._server_found()
         self.engine_kind = kind
 
@@ -97,7 +99,8 @@ class Runtime:
 
     def _adopt_server(self) -> Settings:
         """Take in what is known of the engine. Return the settings to plan with."""
-        given, server = self.given, self.lookup.server
+        given = self.given
+        server = self.lookup.server
         assumed = "server" if given.url else given.engine.partition(":")[0] or "vllm"
         self.engine_kind = server.kind if server else assumed
         """It decides the form of a prompt."""

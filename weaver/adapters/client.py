@@ -137,8 +137,11 @@ class Middleware:
 
     def _exchange(self, request: Any) -> Exchange | None:
         """Return None for a request that weaver does not touch."""
-        path, headers, raw = request.url.path, request.headers, _content(request)
-        wire, base = format_at(path), _base(request)
+        path = request.url.path
+        headers = request.headers
+        raw = _content(request)
+        wire = format_at(path)
+        base = _base(request)
         rewriter = self._rewriter_for(request, base) if base else None
         if wire is None or raw is None or rewriter is None:
             if path.endswith(_CLOUD_ROUTES):

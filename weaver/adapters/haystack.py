@@ -44,7 +44,9 @@ class WeaverRanker:
     ) -> None:
         if not isinstance(weaver, Weaver):
             raise SettingsError("weaver: it should be a Weaver")
-        self.weaver, self.prefix, self.allow = weaver, prefix, check_allow(allow)
+        self.weaver = weaver
+        self.prefix = prefix
+        self.allow = check_allow(allow)
         self.top_k = None if top_k is None else check_count("top_k", top_k)
         self.on_plan = check_on_plan(on_plan)
 
@@ -61,7 +63,8 @@ class WeaverRanker:
         Excerpts need the `query`.
         """
         top_k = self.top_k if top_k is None else check_count("top_k", top_k)
-        found, allow = documents[:top_k], for_call(self.allow)(scope)
+        found = documents[:top_k]
+        allow = for_call(self.allow)(scope)
         plan = serve(
             self.weaver, found, lambda: scope, lambda: self.prefix, self.on_plan, allow, query
         )

@@ -11,6 +11,16 @@ from numpy.typing import NDArray
 from weaver.core.policies import PolicyName
 from weaver.core.request import Request
 
+SLICE = 8192
+"""Groups that are compared with each other at a time, which keeps a large batch near linear."""
+
+ROUNDS = 4
+"""Times that a pack is made again from the requests that it serves."""
+PATIENCE = 50
+"""Starts in a row that may give no pack."""
+COVERED = 0.3
+"""A request counts for a pack that covers at least this share of it, and that no other beats."""
+
 
 class Numbering:
     """Numbers chunks from 0. A chunk's second copy in one request gets a number of its own."""
@@ -67,10 +77,6 @@ class Overlaps:
                 worth[places[chunk]] = 0
 
 
-SLICE = 8192
-"""Groups that are compared with each other at a time, which keeps a large batch near linear."""
-
-
 @dataclass(slots=True)
 class _Subtree:
     common: frozenset[int]  # the chunks that all of its requests have, and so their prefix
@@ -122,7 +128,8 @@ def _cluster(groups: list[_Subtree], weights: Sequence[int]) -> list[_Subtree]:
         groups.sort(key=lambda group: sorted(map(worth.__getitem__, group.common)))
         size = -(-len(groups) // -(-len(groups) // SLICE))
         slices = [groups[start : start + size] for start in range(0, len(groups), size)]
-        before, groups = len(groups), [root for some in slices for root in _merge(some, weights)]
+        before = len(groups)
+        groups = [root for some in slices for root in _merge(some, weights)]
         if len(groups) > 0.8 * before:
             return groups
     return _merge(groups, weights)
@@ -162,13 +169,6 @@ def _merge(groups: list[_Subtree], weights: Sequence[int]) -> list[_Subtree]:
     return roots
 
 
-ROUNDS = 4
-PATIENCE = 50
-"""Starts in a row that may give no pack."""
-COVERED = 0.3
-"""A request counts for a pack that covers at least this share of it, and that no other beats."""
-
-
 def popular_packs(
     requests: Sequence[Sequence[int]], lengths: Sequence[int], budget: int, size: int, price: float
 ) -> list[list[int]]:
@@ -196,11 +196,14 @@ def popular_packs(
         shared = overlaps.shared(pack)
         return shared - price * (tokens(pack) - shared) / 2  # it passes about half of the rest
 
-    overlaps, whole = Overlaps(requests, lengths), np.array(list(map(tokens, requests)), float)
+    overlaps = Overlaps(requests, lengths)
+    whole = np.array(list(map(tokens, requests)), float)
     flat = np.array([chunk for request in requests for chunk in request], int)
     owner = np.repeat(np.arange(len(requests)), list(map(len, requests)))
     untried = np.bincount(flat, minlength=len(lengths)) > 1
-    packs, got, misses = [], np.zeros(len(requests)), 0
+    packs = []
+    got = np.zeros(len(requests))
+    misses = 0
     while untried.any() and misses < PATIENCE:
         demand = np.bincount(flat, (whole - got)[owner], len(lengths))
         seed = int(np.where(untried, demand, -1).argmax())

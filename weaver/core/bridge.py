@@ -77,7 +77,8 @@ class Candidates:
         for rank in range(len(request.items) - request.added):
             entry = entries.get(key := request.keys[rank])
             if entry and (entry.candidate is None or entry.candidate.time <= request.time):
-                id_, length = request.ids[rank], request.lengths[rank]
+                id_ = request.ids[rank]
+                length = request.lengths[rank]
                 self._hold(entry, Candidate(request.items[rank], key, id_, length, request.time))
 
     def usable(self, entry: _Places, since: float) -> Candidate | None:
@@ -166,21 +167,30 @@ class Bridges:
         A path ends at a retrieved chunk. So start from those, and walk up to the root.
         """
         total: float = request.prompt_tokens
-        tree, reach, known = self.cache.tree, self.cache.reach, dict[Node, int]()
-        head, block = request.head, tree.block
-        spec, candidates, keys = self.spec, self.candidates, dict.fromkeys(request.keys)
+        tree = self.cache.tree
+        reach = self.cache.reach
+        known = dict[Node, int]()
+        head = request.head
+        block = tree.block
+        spec = self.spec
+        candidates = self.candidates
+        keys = dict.fromkeys(request.keys)
         room = min(spec.bridge * sum(request.lengths), min(window, spec.window_tokens) - total)
         if (root := tree.start(request)) is None or room < 1:
             return None
-        entries, since = candidates.by_key.get(request.context, {}), request.time - spec.max_age
-        price, farthest = spec.cost.expected, request.tokens + room
+        entries = candidates.by_key.get(request.context, {})
+        since = request.time - spec.max_age
+        price = spec.cost.expected
+        farthest = request.tokens + room
         usual = root.follow(request.keys[rank] for rank in plain)
         shares = request.shares and [share + LOSS * (1 - share) for share in request.shares]
         cached = min(tree.match(request, plain), (head + reach(usual, known)) // block * block)
         grown = growth(request, shares, plain) if shares else 0
         if shares:  # with all cut that can be
             total -= growth(request, shares, range(len(shares)))
-        best, least, gain = None, price(total + grown, cached, trust), cached - head - grown
+        best = None
+        least = price(total + grown, cached, trust)
+        gain = cached - head - grown
         ranks = ranks_of(request, spec.pin)
         walks: dict[Node, float | None] = {root: 0}  # the tokens added on the way, if there is one
         usable: dict[int, int | None] = {}  # the lengths of those that may be added
@@ -190,7 +200,8 @@ class Bridges:
             for end in islice(reversed(entries[key].nodes), STARTS // len(keys) + 1):
                 if not gain < end.reach <= farthest:
                     continue
-                path, node = [], end
+                path = []
+                node = end
                 while node not in walks and node.parent is not None:
                     path.append(node)
                     node = node.parent
@@ -206,14 +217,16 @@ class Bridges:
                                 usable[step.key] = found.length if found else None
                             if usable[step.key] != length or step.key in refused:
                                 extra = None
-                    walks[step], node = extra, step
+                    walks[step] = extra
+                    node = step
                 if extra and (hit := reach(end, known)) - extra > gain:
                     if shares:
                         own = [ranks[n.copy] for n in end.path_from(root) if n.copy in ranks]
                         extra += growth(request, shares, own)
                     cost = price(total + extra, (head + hit) // block * block, trust)
                     if cost < least:
-                        best, least = end, cost
+                        best = end
+                        least = cost
         return None if best is None else self._along(request, best.path_from(root))
 
     def holds(self, bridge: Bridge) -> bool:
@@ -228,7 +241,8 @@ class Bridges:
     def _along(self, request: Request, path: list[Node]) -> Bridge:
         size = len(request.keys)
         ranks = ranks_of(request, pin := min(self.spec.pin, size))
-        order, added = [], list[Candidate]()
+        order = []
+        added = list[Candidate]()
         for node in path:
             if node.copy in ranks:
                 order.append(ranks[node.copy])

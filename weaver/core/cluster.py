@@ -20,6 +20,9 @@ WINDOW = 64
 PRIOR = 8
 """Imaginary requests on each replica, so that the first few real ones are no overload."""
 
+_FOREIGN = 4096
+"""Other workers' records that they can still cancel."""
+
 
 class _Router:
     """A load is both a number of requests, for their answers, and of prompt tokens computed."""
@@ -46,7 +49,8 @@ class _Router:
 
     def rotate(self, avoid: Sequence[str]) -> str | None:
         """Name a replica for a request of which nothing is known."""
-        self._turn, up = self._turn + 1, self._up(avoid)
+        self._turn += 1
+        up = self._up(avoid)
         return self.names[up[self._turn % len(up)]]
 
     def load(self, request: Hashable, index: int, computed: int) -> None:
@@ -78,17 +82,16 @@ class _Router:
         self._requests, self._tokens = [0] * len(self.names), [0] * len(self.names)
 
 
-_FOREIGN = 4096
-"""Other workers' records that they can still cancel."""
-
-
 class Cluster:
     """A replica is known by its index. Where there is only one, it need have no name."""
 
     def __init__(self, spec: Spec, policy: Policy) -> None:
-        self.router, self.versions = _Router(spec.replicas or [None]), LatestKeys(spec.remembered)
+        self.router = _Router(spec.replicas or [None])
+        self.versions = LatestKeys(spec.remembered)
         self.replicas = [Replica(spec, policy, self.versions) for _ in self.router.names]
-        self.spec, self._policy, self._several = spec, policy, len(self.replicas) > 1
+        self.spec = spec
+        self._policy = policy
+        self._several = len(self.replicas) > 1
         self.shared_names = self.router.names if self._several else [None]
         """The names by which other workers know the replicas."""
         self._token = object()  # a record from before a fresh start is passed over
@@ -107,7 +110,8 @@ class Cluster:
         cached = replica.cache.hit(request, order) if self._several else 0
         record = replica.cache.record(request, order)
         whole = request.uncut or request  # no bridge adds an excerpt, and none is asked for again
-        record.issuer, record.learned = self._token, self._policy.learn(whole)
+        record.issuer = self._token
+        record.learned = self._policy.learn(whole)
         if self.spec.bridge:
             replica.candidates.keep(whole)
         if self._several:

@@ -28,7 +28,8 @@ MARK_TOKENS = 4
 
 def uncached(request: Request, order: Sequence[int], cached: int) -> list[int]:
     """Return the ranks that may be cut, and of which the cache lacks more than their excerpts."""
-    at, ranks = request.head + request.tokens - sum(request.lengths), []
+    at = request.head + request.tokens - sum(request.lengths)
+    ranks = []
     for rank in order:
         at += (length := request.lengths[rank])
         share = request.shares[rank] if rank < len(request.shares) else 1
@@ -69,13 +70,16 @@ def key_of(whole: int, spans: Spans) -> int:
 
 def shortened(request: Request, order: Sequence[int], cuts: Cuts) -> Request:
     """Return the request as it is sent. An excerpt's length is estimated from the chunk's."""
-    keys, lengths, ids = [*request.keys], [*request.lengths], [*request.ids]
+    keys = [*request.keys]
+    lengths = [*request.lengths]
+    ids = [*request.ids]
     for rank, spans in cuts.items():
         text = len(request.texts[rank] or "")
         around = max(len(request.names[rank]) - text, 0)  # such as a tag, or metadata
         share = (around + sum(end - start for start, end in spans)) / max(around + text, 1)
         lengths[rank] = round(lengths[rank] * share) + MARK_TOKENS if spans else 0
-        keys[rank], ids[rank] = key_of(keys[rank], spans), None
+        keys[rank] = key_of(keys[rank], spans)
+        ids[rank] = None
     first = next(place for place, rank in enumerate(order) if rank in cuts)
     after = range(len(request.history) + first + 1, len(request.history) + len(order) + 1)
     limits = request.limits._replace(barred=[*request.limits.barred, *after])
@@ -94,7 +98,8 @@ def bridge_of_spares(request: Request, keep: int, path: Sequence[int], pin: int)
     if not (spares := sorted(rank for rank in path if rank >= keep)):
         return None
     longer = request.only([*range(keep), *spares])
-    longer.added, longer.shares = len(spares), longer.shares[:keep]
+    longer.added = len(spares)
+    longer.shares = longer.shares[:keep]
     places = {rank: place for place, rank in enumerate(spares, keep)}
     order = [places.get(rank, rank) for rank in path]
     order += sorted({*range(pin, keep)}.difference(order))

@@ -45,7 +45,10 @@ class Feedback:
 
         If the engine's events are `followed`, they tell each eviction, so no horizon is needed.
         """
-        tree, request, order, number = cache.tree, record.request, record.order, record.end.born
+        tree = cache.tree
+        request = record.request
+        order = record.order
+        number = record.end.born
         cache.answered(record)
         if (hoped := predicted - request.head - tree.block) > 0:  # a head is always there
             share = min(max(reported - request.head, 0) / hoped, 1)
@@ -80,7 +83,9 @@ class Feedback:
         return missed is not None
 
     def _horizon(self) -> int | None:
-        best, most, excess = None, MARGIN - 1, 0
+        best = None
+        most = MARGIN - 1
+        excess = 0
         if all(hit for _, hit in self._samples):
             return None
         younger_hits = sum(hit for _, hit in self._samples)
@@ -88,5 +93,6 @@ class Feedback:
             excess += -1 if hit else 1
             younger_hits -= hit
             if excess > most and younger_hits:
-                best, most = age - 1, excess
+                best = age - 1
+                most = excess
         return best or None

@@ -66,8 +66,11 @@ class Greedy(Policy):
     """CacheWeaver's: walk down the tree, and take the best-ranked child each time."""
 
     def start(self, cache: CacheModel, request: Request, pin: int) -> list[int]:
-        tree, ranks, ranked = cache.tree, ranks_of(request, pin), range(pin, len(request.keys))
-        node, first = tree.start(request), []
+        tree = cache.tree
+        ranks = ranks_of(request, pin)
+        ranked = range(pin, len(request.keys))
+        node = tree.start(request)
+        first = []
         while node:
             children = (node.children[key] for key in node.children.keys() & ranks.keys())
             steps = {ranks[child.copy]: child for child in children if child.copy in ranks}
@@ -116,13 +119,16 @@ class Best(Policy):
         block = cache.tree.block
         if len(rest) == 1 or request.history or request.head % block + request.tokens < block:
             return first + rest
-        get, keys, lengths = self._masks.get, request.keys, request.lengths
+        get = self._masks.get
+        keys = request.keys
+        lengths = request.lengths
         common = get(request.context, 0)
         for rank in first:
             common &= get(keys[rank], 0)
         total = common.bit_count()
         while total and len(rest) > 1:
-            others, most = total + WITHOUT, total + WITH
+            others = total + WITHOUT
+            most = total + WITH
             top, choice, chosen, evidence = 0.0, 0, 0, False
             for rank in rest[:LOOKAHEAD]:
                 if rank >= RANKS:
@@ -132,15 +138,20 @@ class Best(Policy):
                     continue  # it would lose even if all of those requests had wanted it
                 count = 0
                 if shared := common & get(keys[rank], 0):
-                    count, evidence = total if shared == common else shared.bit_count(), True
+                    count = total if shared == common else shared.bit_count()
+                    evidence = True
                 score = weight * (count + WITH) / (others - count)
                 if score > top:
-                    top, choice, chosen, wanted = score, rank, shared, count
+                    top = score
+                    choice = rank
+                    chosen = shared
+                    wanted = count
             if not evidence or not top:
                 break
             first.append(choice)
             rest.remove(choice)
-            common, total = chosen, wanted
+            common = chosen
+            total = wanted
         return first + rest
 
     def demand(self, request: Request, ranks: Iterable[int]) -> int:
@@ -161,7 +172,8 @@ class Best(Policy):
             self.unlearn(self._oldest)
             self._oldest += 1
         self._requests[number] = request.context, members
-        masks, bit = self._masks, 1 << number % WINDOW
+        masks = self._masks
+        bit = 1 << number % WINDOW
         for member in members:
             mask = masks.get(member)
             masks[member] = mask | bit if mask else bit
@@ -194,7 +206,8 @@ class Best(Policy):
             yield self._oldest + (place - self._oldest) % WINDOW
 
     def _clear(self, number: int, members: set[Hashable]) -> None:
-        masks, bit = self._masks, 1 << number % WINDOW
+        masks = self._masks
+        bit = 1 << number % WINDOW
         self._entries -= len(members)
         for member in members:
             if mask := masks[member] ^ bit:

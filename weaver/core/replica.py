@@ -17,8 +17,11 @@ from weaver.core.spec import Spec
 
 class Replica:
     def __init__(self, spec: Spec, policy: Policy, versions: LatestKeys) -> None:
-        self.cache, self.policy, self._pin = new_cache(spec), policy, spec.pin
-        self.feedback, self._spec = Feedback(), spec
+        self.cache = new_cache(spec)
+        self.policy = policy
+        self._pin = spec.pin
+        self.feedback = Feedback()
+        self._spec = spec
         self.candidates = Candidates(versions)
         self.bridges = Bridges(self.cache, self.candidates, spec)
         if spec.bridge:  # else there are never any candidates, and no object is kept
@@ -104,7 +107,8 @@ class Replica:
     def _path(
         self, request: Request, shares: Sequence[float], pin: int, window: float
     ) -> list[int]:
-        cost, trust = self._spec.cost, self.feedback.trust
+        cost = self._spec.cost
+        trust = self.feedback.trust
         return cheapest_path(self.cache, request, shares, pin, cost, trust, window)
 
     def _pays(self, bridge: Bridge, request: Request) -> bool:

@@ -28,7 +28,9 @@ def search(
     root = tree.start(request)
     if root is None:
         return []
-    keys, head, block = request.keys, request.head, tree.block
+    keys = request.keys
+    head = request.head
+    block = tree.block
     ranks = ranks_of(request, pin)
     wanted = ranks.keys()
     distinct = len(keys) <= FEW and not request.history and len({*keys}) == len(keys)
@@ -36,22 +38,27 @@ def search(
     visits = -1 if budget is None else budget + len(keys)
     everything = request.tokens
 
-    best, enough = root, (head + root.reach) // block * block + block - head
+    best = root
+    enough = (head + root.reach) // block * block + block - head
     known: dict[Node, int] = {}
     most = 0
-    stack, last = [(0, root, len(keys) - pin)], keys[pin - 1 :: -1] if pin else ()
+    stack = [(0, root, len(keys) - pin)]
+    last = keys[pin - 1 :: -1] if pin else ()
     while stack and visits:
         visits -= 1
         _, node, left = stack.pop()
         end = node if left else node.follow(last)
         if end.reach >= enough:  # it completes a block more than the best so far is worth
             if promise == 1:
-                best, enough = node, (head + end.reach) // block * block + block - head
+                best = node
+                enough = (head + end.reach) // block * block + block - head
             else:
                 hit = (head + cache.reach(end, known)) // block * block
                 worth = hit + int(promise * ((head + end.reach) // block * block - hit))
                 if worth > most:
-                    best, most, enough = node, worth, worth // block * block + block - head
+                    best = node
+                    most = worth
+                    enough = worth // block * block + block - head
             if enough > everything:
                 break
         children = node.children
@@ -100,12 +107,17 @@ def cheapest_path(
     A chunk on the path is sent whole. Off it, only its share is: all of a top-ranked chunk, a
     part of one that will be cut, and none of a spare. Ties go to the better ranks.
     """
-    head, block, lengths = request.head, cache.tree.block, request.lengths
+    head = request.head
+    block = cache.tree.block
+    lengths = request.lengths
     base = request.prompt_tokens - growth(request, shares, range(len(lengths)))
     if (root := cache.tree.start(request)) is None:
         return []
-    ranks, best, least = ranks_of(request, pin), root, float("inf")
-    stack, visits = [(0, root, base)], BUDGET + len(lengths)
+    ranks = ranks_of(request, pin)
+    best = root
+    least = float("inf")
+    stack = [(0, root, base)]
+    visits = BUDGET + len(lengths)
     known: dict[Node, int] = {}
     while stack and visits:
         visits -= 1
@@ -115,7 +127,8 @@ def cheapest_path(
             worth = hit + int(cache.promise * (node.reach - hit))
             price = cost.expected(total, (head + worth) // block * block, trust)
             if price < least:
-                best, least = node, price
+                best = node
+                least = price
         steps = []
         for key in node.children.keys() & ranks.keys():
             if (child := node.children[key]).copy in ranks:

@@ -9,6 +9,12 @@ from weaver.core.request import Erasure, Request, copies
 
 T = TypeVar("T")
 
+IDS_PER_NODE = 8
+"""Equal text can come under any number of ids; a node keeps the latest few."""
+SMALL = 4096
+"""Nodes that are walked in a few milliseconds. A directory costs every request some time, so a
+tree gets one only when it has more, or has to forget."""
+
 
 class MultiMap(Generic[T]):
     """Most names have one thing, which is held bare, since a set takes 200 bytes."""
@@ -33,13 +39,6 @@ class MultiMap(Generic[T]):
         if (there := self._things.pop(name)) is not thing:
             there.remove(thing)
             self._things[name] = there if len(there) > 1 else there.pop()
-
-
-IDS_PER_NODE = 8
-"""Equal text can come under any number of ids; a node keeps the latest few."""
-SMALL = 4096
-"""Nodes that are walked in a few milliseconds. A directory costs every request some time, so a
-tree gets one only when it has more, or has to forget."""
 
 
 class Node:
@@ -81,7 +80,8 @@ class Node:
 
     def path_from(self, top: "Node") -> "list[Node]":
         """Return the nodes that lead from `top` down to this one, without `top`."""
-        path, node = [], self
+        path = []
+        node = self
         while node is not top and node.parent is not None:
             path.append(node)
             node = node.parent
@@ -110,7 +110,8 @@ class _Directory:
         self._by_id: MultiMap[Node] = MultiMap()  # but for an id that is the node's key
 
     def with_key(self, key: int, scope: Hashable) -> list[Node]:
-        nodes, node = [], self._newest.get(key)
+        nodes = []
+        node = self._newest.get(key)
         while node is not None:
             if scope is None or scope == node.scope:
                 nodes.append(node)
@@ -131,7 +132,8 @@ class _Directory:
                 node.scope = key[0]
                 self.roots.add(node.scope, node)
                 continue
-            node.scope, node.newer = parent.scope, None
+            node.scope = parent.scope
+            node.newer = None
             older = node.older = newest.get(key)
             newest[key] = node
             if older is not None:
@@ -150,11 +152,15 @@ class _Directory:
             if parent.parent is None:
                 self.roots.remove(node.scope, node)
                 continue
-            key, newer, older = node.key, node.newer, node.older
+            key = node.key
+            newer = node.newer
+            older = node.older
             if older is not None:
-                older.newer, node.older = newer, None
+                older.newer = newer
+                node.older = None
             if newer is not None:
-                newer.older, node.newer = older, None
+                newer.older = older
+                node.newer = None
             elif older is not None:
                 newest[key] = older
             else:
@@ -209,7 +215,9 @@ class Tree:
             return 0
         if request.history:
             request, order = request.flattened(order)
-        keys, lengths, matched = request.keys, request.lengths, 0
+        keys = request.keys
+        lengths = request.lengths
+        matched = 0
         for rank in order:
             child = node.children.get(keys[rank])
             if child is None:
@@ -221,7 +229,8 @@ class Tree:
 
     def path(self, request: Request, order: Sequence[int]) -> list[Node]:
         """Return the nodes that the prompt starts with: its root, its history and its chunks."""
-        nodes, node = [], self._top
+        nodes = []
+        node = self._top
         history = (key for key, _ in request.history)
         for key in (request.context, *history, *(request.keys[rank] for rank in order)):
             if (child := node.children.get(key)) is None:
@@ -233,18 +242,24 @@ class Tree:
         """Note a served prompt. Return the node of its tail, which `cancel` takes."""
         if request.history:
             request, order = request.flattened(order)
-        keys, lengths, ids, head = request.keys, request.lengths, request.ids, request.head
+        keys = request.keys
+        lengths = request.lengths
+        ids = request.ids
+        head = request.head
         block, used = self.block, self.used
         self.inserts = born = self.inserts + 1
         self._evicted, self._resized = [], []
-        node, reach, covered = self._top, 0, 0
+        node = self._top
+        reach = 0
+        covered = 0
         old: list[Node] = []
         new: list[Node] = []
         key: Any = request.context
         id_ = None
         for rank in (-1, *order):  # -1 is the head
             if rank >= 0:
-                key, id_ = keys[rank], ids[rank]
+                key = keys[rank]
+                id_ = ids[rank]
                 reach += lengths[rank]
             whole = head + reach
             whole -= whole % block
@@ -261,12 +276,15 @@ class Tree:
                 if child.reach != reach or child.held != held:
                     self._resized.append((child, child.held, child.reach))
                     used += held - child.held
-                    child.held, child.reach = held, reach
+                    child.held = held
+                    child.reach = reach
                 child.uses += 1
-                child.before, child.seen = child.seen, born
+                child.before = child.seen
+                child.seen = born
                 old.append(child)
                 if id_ is not None and id_ not in child.ids:
-                    before, child.ids = child.ids, (id_, *child.ids[: IDS_PER_NODE - 1])
+                    before = child.ids
+                    child.ids = (id_, *child.ids[: IDS_PER_NODE - 1])
                     if self._directory is not None:
                         self._directory.renamed(child, before)
             node = child
@@ -351,7 +369,8 @@ class Tree:
     def forget(self, erasure: Erasure) -> set[int]:
         """Drop what `erasure` names and all that follows it. Return the keys that it names."""
         self._evicted, self._resized = [], []
-        directory, scope = self._directory or self._start_directory(), erasure.scope
+        directory = self._directory or self._start_directory()
+        scope = erasure.scope
         keys = set() if erasure.id is None else directory.keys_of(erasure.id, scope)
         if erasure.key is not None:
             keys.add(erasure.key)
@@ -395,7 +414,8 @@ class Tree:
         return list(takewhile(lambda node: node.seen <= number, self._recency))
 
     def _evict(self, excess: int) -> None:
-        block, victims = self.block, []
+        block = self.block
+        victims = []
         for node in self._recency:
             if excess <= node.held - block:
                 part = -(-excess // block) * block
@@ -423,14 +443,16 @@ class Tree:
                 index.add([node for node in reversed(self._evicted) if node.parent is not None])
         for node, held, reach in reversed(self._resized):
             self.used += held - node.held
-            node.held, node.reach = held, reach
+            node.held = held
+            node.reach = reach
 
     def _prune(self, node: Node) -> None:
         self._remove(_descend([node])[::-1])
 
     def _remove(self, nodes: list[Node]) -> None:
         """Remove `nodes`, in which each comes after all of its children."""
-        recency, freed = self._recency, 0
+        recency = self._recency
+        freed = 0
         for node in nodes:
             del recency[node]
             freed += node.held

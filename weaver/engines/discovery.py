@@ -89,7 +89,8 @@ class VllmServer(Server):
 
     def _describe(self) -> None:
         configs = _cache_configs(self.http) or [{}]
-        labels, self.ranks = configs[0], len(configs)
+        labels = configs[0]
+        self.ranks = len(configs)
         sizes = {name: int(value) for name, value in labels.items() if value.isdecimal()}
         # Context parallelism, or a hybrid model's other layers, can make the two differ.
         effective = sizes.get("effective_attention_block_size")

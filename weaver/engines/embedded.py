@@ -64,8 +64,10 @@ class EmbeddedEngine(Engine):
     """
 
     def __init__(self, model: str, *, cache_tokens: int = 32_768, block_size: int = 16) -> None:
-        self.kind, self.model = "embedded", model
-        self.block_size, self.cache_tokens = block_size, cache_tokens
+        self.kind = "embedded"
+        self.model = model
+        self.block_size = block_size
+        self.cache_tokens = cache_tokens
         self._blocks = BlockCache(cache_tokens, block_size)
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         # Half precision is slow on most CPUs.
@@ -109,7 +111,8 @@ class EmbeddedEngine(Engine):
         self, ids: Sequence[int], cache_salt: str | None = None
     ) -> tuple[torch.Tensor, DynamicCache, int]:
         """Return the logits of the next token, the prompt's KV and how much of it was cached."""
-        kv, cached = DynamicCache(config=self.network.config), 0
+        kv = DynamicCache(config=self.network.config)
+        cached = 0
         # The last token is always computed, since its logits are needed.
         held = self._from_preloaded(ids[:-1], cache_salt)
         if held is not None or (held := self._blocks.load(ids[:-1], cache_salt)) is not None:
@@ -124,7 +127,8 @@ class EmbeddedEngine(Engine):
         A prompt that starts like it leaves nothing behind: after each question, the cache is this
         prompt again. The KV is read from `file` if that exists, and else written to it.
         """
-        ids, self._preloaded = self.tokenize(messages), None
+        ids = self.tokenize(messages)
+        self._preloaded = None
         if file is not None and file.exists():
             whole = kvfile.read(file, self._origin(messages)).to(self._device)
         else:
@@ -162,7 +166,8 @@ class EmbeddedEngine(Engine):
         yield usage
 
     def close(self) -> None:
-        self._blocks, self._preloaded = BlockCache(0, 1), None
+        self._blocks = BlockCache(0, 1)
+        self._preloaded = None
 
     def check_window(self, prompt: int, answer: int) -> None:
         if self.window and prompt + answer > self.window:

@@ -103,7 +103,8 @@ class Subscriber:
             return
         if number > self._next:
             yield Interruption.LOST
-        self._next, self._seen[number] = number + 1, hash(payload)
+        self._next = number + 1
+        self._seen[number] = hash(payload)
         yield decode(payload)
 
     def _restart(self) -> Interruption:

@@ -47,7 +47,8 @@ class Holdings:
     """
 
     def __init__(self, most: int, block: int) -> None:
-        self._most, self._block = most, block
+        self._most = most
+        self._block = block
         self._tiers = {tier: OrderedDict[Any, _Stored]() for tier in _TIERS}
         self._copies: dict[int, int] = {}
         self._parents: FIFOCache[int, Block] = FIFOCache(most)  # of our blocks, by their tokens
@@ -92,7 +93,9 @@ class Holdings:
 
     def freed(self) -> set[int]:
         """Return the keys that have lost their last copy since the last call."""
-        freed, self._freed, self._left = self._freed, set(), {}
+        freed = self._freed
+        self._freed = set()
+        self._left = {}
         return freed
 
     def clear(self) -> None:
@@ -103,10 +106,13 @@ class Holdings:
         self.offloaded = self._span = 0
 
     def _computed(self, event: Event) -> list[int]:
-        names, tokens = event["block_hashes"], event["token_ids"]
+        names = event["block_hashes"]
+        tokens = event["token_ids"]
         if event["block_size"] != self._block or len(tokens) != len(names) * self._block:
             return []
-        contents, above, block = self._contents(tokens), event["parent_block_hash"], None
+        contents = self._contents(tokens)
+        above = event["parent_block_hash"]
+        block = None
         if above is not None and (block := self._find(above)) is None:
             # It was stored before we listened, as a system prompt will have been.
             if (block := self._parents.get(contents[0])) is None or block.key in self:
@@ -141,11 +147,13 @@ class Holdings:
         span, rest = divmod(event["block_size"], self._block)
         if span <= 0 or rest:
             return []
-        contents, found = iter(self._contents(event["token_ids"])), []
+        contents = iter(self._contents(event["token_ids"]))
+        found = []
         above = event["parent_block_hash"]
         depth = 0 if above is None else (parent := self._find(above)) and parent.depth
         for name in event["block_hashes"]:
-            wanted, depth = [*islice(contents, span)][::-1], None if depth is None else depth + span
+            wanted = [*islice(contents, span)][::-1]
+            depth = None if depth is None else depth + span
             if len(wanted) < span:
                 break
             for last in self._latest.get(wanted[0], ()):
@@ -182,7 +190,8 @@ class Holdings:
 
     def _release(self, tier: str, name: Any) -> list[int]:
         """Return the keys of which that was the last copy."""
-        entry, freed = self._tiers[tier].pop(name), []
+        entry = self._tiers[tier].pop(name)
+        freed = []
         self.offloaded -= entry.span * (tier != _GPU)
         for block in entry.last.lineage(entry.span):
             if copies := self._copies.pop(block.key) - 1:

@@ -85,7 +85,8 @@ class Hosted(Engine):
         """The SDKs share no exception types, but their names and fields agree well enough."""
         status = getattr(error, "status_code", None) or getattr(error, "code", None)
         body = getattr(error, "body", None) or getattr(error, "message", None)
-        cause, kind = http.message(body) if body else first_line(error), type(error).__name__
+        cause = http.message(body) if body else first_line(error)
+        kind = type(error).__name__
         if isinstance(status, int) and status >= 400:
             headers = getattr(getattr(error, "response", None), "headers", None)
             return http.refusal(self._maker, status, cause, headers, self._key)

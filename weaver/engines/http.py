@@ -16,6 +16,11 @@ from weaver.formats.wire import EventStream
 
 _VERSION = re.compile(r"[^/]/v\d\w{0,16}(?:/openai)?\Z")
 
+TIMEOUT = httpx.Timeout(300, connect=5)
+"""Seconds of silence. A long prompt on a CPU can take minutes to give its first token."""
+QUICK = 5
+"""The same, for a question that needs no model."""
+
 
 def split_base(url: str) -> tuple[str, str]:
     """Return a server's root, and what stands between that and `/chat/completions`.
@@ -27,17 +32,12 @@ def split_base(url: str) -> tuple[str, str]:
     return root, "" if root == url and _VERSION.search(url) else "/v1"
 
 
-TIMEOUT = httpx.Timeout(300, connect=5)
-"""Seconds of silence. A long prompt on a CPU can take minutes to give its first token."""
-QUICK = 5
-"""The same, for a question that needs no model."""
-
-
 class Connection:
     """WEAVER_API_KEY holds the server's key."""
 
     def __init__(self, url: str) -> None:
-        base, self.url = _base(url), url
+        base = _base(url)
+        self.url = url
         self._base = base.copy_with(username=None, password=None)  # httpx logs its URLs
         self.host = base.host
         self.api = split_base(url)[1]
@@ -48,7 +48,8 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise EngineError("WEAVER_API_KEY holds a character that a key cannot have")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._process, self._open = os.getpid(), self._new_client()
+        self._process = os.getpid()
+        self._open = self._new_client()
 
     def get(self, path: str, seconds: float | None = QUICK) -> Any:
         with self.explained(seconds):
@@ -134,7 +135,8 @@ class Connection:
 def refusal(name: str, status: int, cause: str, headers: Any, key: str) -> EngineError:
     wait = str(headers.get("retry-after", "")) if headers else ""
     if status in (401, 403):  # the reply may quote the key
-        cause, hint = "the key was not accepted", f"; set {key}"
+        cause = "the key was not accepted"
+        hint = f"; set {key}"
     elif wait.isdecimal():
         hint = f"; try again in {wait} seconds"
     else:

@@ -46,8 +46,11 @@ class Feed:
         state: Callable[[], State | None],
         faults: Faults,
     ) -> None:
-        self._replica, self._locate, self._engine = replica, locate, engine
-        self._state, self._warn = state, partial(_warn, faults)
+        self._replica = replica
+        self._locate = locate
+        self._engine = engine
+        self._state = state
+        self._warn = partial(_warn, faults)
         self.waiting: deque[tuple[FullPrompt, SentPrompt]] = deque(maxlen=1024)
         self.worker = Worker(self._run)
         self.counts = Counter[bool]()  # of events, by whether they could be followed
@@ -70,7 +73,8 @@ class Feed:
         settings = self._engine.settings.informed(server.cache_tokens, server.block_size, None)
         capacity = max(settings.cache_tokens, server.cache_tokens or 0)
         block = server.block_size or settings.block_size
-        mirror, confirmed = Mirror(capacity, block), time.monotonic()
+        mirror = Mirror(capacity, block)
+        confirmed = time.monotonic()
         source = self._locate()
         with closing(Subscriber(source, self._warn)) as subscriber:
             while not (self.worker.stopped or self._engine.worker.stopped):
@@ -102,7 +106,8 @@ class Feed:
                             mirror.clear()
                             self._change(mirror)
                             return
-                        confirmed, mirror.unconfirmed = time.monotonic(), 1
+                        confirmed = time.monotonic()
+                        mirror.unconfirmed = 1
                         self._warn(
                             f"no KV event from {source.events} names a prompt that was recorded"
                         )
@@ -127,7 +132,8 @@ class Feed:
         """Unless a setting gives the second tier's size, the tree grows by what it holds."""
         if self._replica >= len(state.cluster.replicas):  # its rank has only just been found
             return
-        tree, settings = state.cluster.replicas[self._replica].cache.tree, state.settings
+        tree = state.cluster.replicas[self._replica].cache.tree
+        settings = state.settings
         if (offloaded := mirror.offloaded_tokens) and not settings.offload_tokens:
             tree.capacity = max(tree.capacity, settings.cache_tokens + offloaded)
         mirror.correct(tree)
@@ -139,9 +145,12 @@ class KvEvents(Listener):
     def __init__(self, engine: ServerLookup, state: State, faults: Faults) -> None:
         require("zmq", "events")
         require("msgpack", "events")
-        self._engine, self._settings, self._faults = engine, state.settings, faults
+        self._engine = engine
+        self._settings = state.settings
+        self._faults = faults
         self._state: Callable[[], State | None] = weakref.ref(state)  # no thread keeps it alive
-        self._guard, self._arranged = ForkSafeLock(), False
+        self._guard = ForkSafeLock()
+        self._arranged = False
         self.feeds: list[Feed] = []
         self._arrange()
 

@@ -17,6 +17,15 @@ WORTH = 0.02
 """The share of the computed tokens that a flag must save to be recommended."""
 _INTERVAL, _ALIGNMENT = 512, 16
 
+FULL = "full_attention", "mla_attention", "sink_full_attention"
+"""The kinds of layer that keep every block of a prompt."""
+
+MAX_CONFIG_BYTES = 8 << 20
+MAX_RATIO = 64
+_UNREADABLE = OSError, ValueError, TypeError, AttributeError, RuntimeError, WeaverError
+_STATES = {"sliding_window": "sliding", "sliding_window_mla": "sliding", "mamba": "mamba"}
+"""The kinds of group in KV events that resume only from a saved state."""
+
 
 def other_flags(settings: Settings) -> dict[str, Settings]:
     """Return the settings that each flag would lead to."""
@@ -43,21 +52,10 @@ def best_flag(savings: dict[str, float]) -> str | None:
     return gain + caveat * (flag == ROUNDING)
 
 
-FULL = "full_attention", "mla_attention", "sink_full_attention"
-"""The kinds of layer that keep every block of a prompt."""
-
-
 class Group(NamedTuple):
     kind: str  # vLLM's name: one of FULL, "sliding_window", "mamba" and others
     window: int | None  # of a sliding window, in tokens
     block: int
-
-
-MAX_CONFIG_BYTES = 8 << 20
-MAX_RATIO = 64
-_UNREADABLE = OSError, ValueError, TypeError, AttributeError, RuntimeError, WeaverError
-_STATES = {"sliding_window": "sliding", "sliding_window_mla": "sliding", "mamba": "mamba"}
-"""The kinds of group in KV events that resume only from a saved state."""
 
 
 def from_engine(
@@ -118,7 +116,8 @@ def _from_config(model: object) -> dict[str, Any]:
         kinds = Counter(config.get("layer_types") or ())
     except _UNREADABLE:
         return {}
-    full, nth = kinds["full_attention"], _number(config.get("sliding_window_pattern"))
+    full = kinds["full_attention"]
+    nth = _number(config.get("sliding_window_pattern"))
     ratio = kinds.total() / full - 1 if full else nth - 1
     found = {"layer_ratio": _ratio(ratio)} if ratio > 0 else {}
     window = math.ceil(_number(config.get("sliding_window")))

@@ -26,7 +26,9 @@ class ServerLookup(Listener):
     def __init__(
         self, settings: Settings, faults: Faults, found_later: Callable[[], None], routes: bool
     ) -> None:
-        self.settings, self._faults, self.routes = settings, faults, routes
+        self.settings = settings
+        self._faults = faults
+        self.routes = routes
         self._found_later = weakref.WeakMethod(found_later)  # the thread must not keep it alive
         self.worker = Worker(self._retry)
         self.server: Server | None = None

@@ -71,7 +71,8 @@ class Mirror:
     def __init__(self, capacity: int, block: int) -> None:
         self._block = block
         self._most = most = 2 * capacity // block + 1024
-        self.groups, self.held = _Groups(block), Holdings(most, block)
+        self.groups = _Groups(block)
+        self.held = Holdings(most, block)
         self._watched: OrderedDict[int, tuple[_Watch, int]] = OrderedDict()  # with its index
         self._awaited: FIFOCache[int, list[_Watch]] = FIFOCache(most)  # by a prompt's last block
         self._cuts: list[tuple[Node, int, int]] = []
@@ -110,7 +111,8 @@ class Mirror:
 
     def review(self) -> bool:
         """Look again at the blocks that a pending prompt was to bring back. Tell if any is gone."""
-        deferred, self._deferred = self._deferred, set()
+        deferred = self._deferred
+        self._deferred = set()
         self._check(deferred)
         return bool(self._cuts)
 
@@ -120,7 +122,10 @@ class Mirror:
 
     def correct(self, tree: Tree) -> None:
         """Take out of the tree what has gone since the last call."""
-        cuts, expired, self._cuts, self._expired = self._cuts, self._expired, [], 0
+        cuts = self._cuts
+        expired = self._expired
+        self._cuts = []
+        self._expired = 0
         if expired:
             tree.expire(expired)
         for cut in cuts:
@@ -131,7 +136,8 @@ class Mirror:
 
         A block can leave the GPU before the same message tells of its offloaded copy.
         """
-        before, followed = self.groups.followed, []
+        before = self.groups.followed
+        followed = []
         self.groups.learn(events)
         if self.groups.followed != before:
             self.lose_track()

@@ -34,7 +34,8 @@ class Prices:
 
 def probe(engine: Engine) -> Prices:
     """Time a few new tokens and many, each after a short cached prefix and after a long one."""
-    salt, rng = secrets.token_hex(16), random.Random()
+    salt = secrets.token_hex(16)
+    rng = random.Random()
 
     def words(count: int) -> str:
         return " ".join(rng.choices(WORDS, k=count)) + "\n"

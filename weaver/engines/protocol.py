@@ -59,9 +59,12 @@ def timed(
 
     With `whole`, it raises for a reply that is cut short, so no event need say that it is the last.
     """
-    start, first, counts = time.perf_counter(), None, Counts()
+    start = time.perf_counter()
+    first = None
+    counts = Counts()
     for fields in events:
-        event, latest = wire.event(fields), read_usage(fields)
+        event = wire.event(fields)
+        latest = read_usage(fields)
         if first is None and (event.token or event.last):
             first = time.perf_counter() - start
         # They are totals so far, so the latest stands. But Anthropic's last omits the cached ones.

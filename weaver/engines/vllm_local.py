@@ -26,7 +26,8 @@ class LocalVllm(Engine):
         self._tokenizer = self.llm.get_tokenizer()
         self._numbers = itertools.count()
         cache = self.llm.llm_engine.vllm_config.cache_config
-        self.kind, self.model = "vllm", model
+        self.kind = "vllm"
+        self.model = model
         self.block_size = cache.block_size
         self.cache_tokens = (cache.num_gpu_blocks or 0) * cache.block_size or None
         self.window = self.llm.llm_engine.vllm_config.model_config.max_model_len
@@ -38,8 +39,11 @@ class LocalVllm(Engine):
     def stream(
         self, messages: Messages, *, max_tokens: int, cache_salt: str | None = None
     ) -> Generator[str | Usage, None, None]:
-        engine, request = self.llm.llm_engine, f"weaver-{next(self._numbers)}"
-        start, first, sent = time.perf_counter(), None, 0
+        engine = self.llm.llm_engine
+        request = f"weaver-{next(self._numbers)}"
+        start = time.perf_counter()
+        first = None
+        sent = 0
         try:
             ids = self.tokenize(messages)
             prompt = {"prompt_token_ids": ids} | ({"cache_salt": cache_salt} if cache_salt else {})

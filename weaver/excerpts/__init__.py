@@ -22,7 +22,8 @@ def render(text: str, spans: Spans) -> str:
     The result never equals `text`, so an excerpt cannot be taken for the whole.
     """
     spans = tuple(span for span in spans if span[0] < span[1])
-    parts, done = list[str](), 0
+    parts = list[str]()
+    done = 0
     for start, end in (*spans, (len(text), len(text))):
         gap = text[done:start]
         if gap.strip():

@@ -31,6 +31,9 @@ _MOSTLY = 0.7
 _LEADS = 2
 """The best chunks, whose best sentences may name the next hop."""
 
+_ROWS = 512
+"""Sentences that go down the trees together, which bounds the memory."""
+
 
 class Query(NamedTuple):
     languages: frozenset[str]
@@ -199,10 +202,6 @@ def _links(index: _Postings, read: Array, peaks: Array, is_asked: Array) -> _Lin
     shares = (index.is_subject & index.is_first) / index.subject_size[index.chunk]
     naming = np.bincount(index.term, shares, index.terms)[index.term]
     return _Links(named, linked, index.by_sentence(naming * rarity * ~index.is_subject))
-
-
-_ROWS = 512
-"""Sentences that go down the trees together, which bounds the memory."""
 
 
 class Trees:

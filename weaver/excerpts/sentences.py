@@ -126,7 +126,8 @@ def split(text: str, languages: frozenset[str]) -> list[Sentence]:
         if is_prose:
             first, *rest = _prose(text, part, languages, brackets, longest)
         else:
-            first, rest = Sentence(part.start, part.end, part.level, not part.is_block), []
+            first = Sentence(part.start, part.end, part.level, not part.is_block)
+            rest = []
         goes_on = is_open or (part.is_block and after_prose)
         if sentences and (brackets.enclose(part.start) or (goes_on and part.level is None)):
             before = sentences.pop()

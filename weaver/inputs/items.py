@@ -19,6 +19,13 @@ T = TypeVar("T")
 
 _HOLDERS = ("points", "matches", "objects", "hits", "documents", "result")
 
+_ONLY_STR = frozenset([str])
+_NUMBER = int | numbers.Real
+_BATCH = "it was given a list of hits for each query, not one list. Write: result[0]"
+
+ASSUMED_TOKENS = 200
+"""The length of a chunk that has an id, and neither text nor `tokens`."""
+
 
 def as_list(items: Iterable[T]) -> list[T]:
     check_container(items)
@@ -68,7 +75,8 @@ def _path(holder: Any, path: str, depth: int) -> str | None:
     holder = body if isinstance(body, Mapping) else holder
     get = getter(holder)
     for name in _HOLDERS:
-        inner, further = get(name), path + step(holder, name)
+        inner = get(name)
+        further = path + step(holder, name)
         if isinstance(inner, list):
             return further
         if inner is None or isinstance(inner, str):
@@ -78,11 +86,6 @@ def _path(holder: Any, path: str, depth: int) -> str | None:
         if isinstance(inner, Iterable) and not hasattr(inner, "keys"):
             return f"list({further})"
     return None
-
-
-_ONLY_STR = frozenset([str])
-_NUMBER = int | numbers.Real
-_BATCH = "it was given a list of hits for each query, not one list. Write: result[0]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,10 +112,6 @@ class Frame(NamedTuple):
     """Tells afterwards whether the engine's tokenizer counted it all."""
 
 
-ASSUMED_TOKENS = 200
-"""The length of a chunk that has an id, and neither text nor `tokens`."""
-
-
 class Reader:
     """Reads items. It remembers the lengths of recent texts, and keeps no text."""
 
@@ -123,7 +122,9 @@ class Reader:
         remembered: int,
         keys: Keys,
     ) -> None:
-        self.keys, self._count, self.text = keys, count, text
+        self.keys = keys
+        self._count = count
+        self.text = text
         self.guesses = 0  # so far
         self._doubted = False
         # From a key to a list that holds the length once it is known. Unlike a cachetools cache,
@@ -153,7 +154,9 @@ class Reader:
             return keys, lengths, [None] * len(keys), items
         keys, lengths, names = [], [], []
         ids: list[int | None] = []
-        needs_text, text_key, id_key = measure is not None, self.keys.text, self.keys.id
+        needs_text = measure is not None
+        text_key = self.keys.text
+        id_key = self.keys.id
         count = measure or self.count
         for item in items:
             text, id_, tokens = self.parts(item, needs_text)
@@ -201,7 +204,9 @@ class Reader:
         if type(item) is str and self.text is None:
             return item, None, None
         if isinstance(item, Chunk):
-            text, id_, tokens = item.text, item.id, item.tokens
+            text = item.text
+            id_ = item.id
+            tokens = item.tokens
             if text is not None and not isinstance(text, str):
                 raise LoggableError(f"a Chunk's text is of type {type(text).__name__}, not str")
             if text is None and (id_ is None or needs_text):

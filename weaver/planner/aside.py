@@ -56,9 +56,11 @@ class Schedule:
 
     def _is_off(self, path: Path, now: float) -> bool:
         if abs(now - self._looked) >= GLANCE:
-            self._looked, off = now, os.access(path, os.F_OK)
+            self._looked = now
+            off = os.access(path, os.F_OK)
             if off != self._off:
-                self._off, self._since = off, now
+                self._off = off
+                self._since = now
                 said = "stands aside while %s exists" if off else "is at work again: %s is gone"
                 logger.warning(f"weaver {said}.", path)
         return self._off

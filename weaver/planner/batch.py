@@ -47,8 +47,10 @@ def plan_batch(items: ItemPlanner, ranked: dict[Any, list[T]], frame: Frame) -> 
 
 
 def choose_packs(items: ItemPlanner, requests: list[list[T]], budget: int) -> list[list[T]]:
-    settings, numbering = items.planner.state.settings, Numbering()
-    objects, sets = dict[int, T](), []
+    settings = items.planner.state.settings
+    numbering = Numbering()
+    objects = dict[int, T]()
+    sets = []
     for ranked in requests:
         try:
             request = items.reader.request(ranked[: settings.keep], Frame(None, None, 0, 0))

@@ -22,14 +22,19 @@ class Copying:
     def __init__(
         self, items: Sequence[Any], texts: Sequence[str | None], reader: Reader, faults: Faults
     ) -> None:
-        self._items, self._whole, self._reader, self._faults = items, texts, reader, faults
+        self._items = items
+        self._whole = texts
+        self._reader = reader
+        self._faults = faults
         self._bodies = [text and _body_of(i, text) for i, text in zip(items, texts, strict=True)]
         self.texts = [body.value if body else None for body in self._bodies]
         self.copies: dict[int, tuple[Any, str]] = {}
         """By rank: a copy and its text."""
 
     def accept(self, rank: int, spans: Spans) -> bool:
-        item, body, whole = self._items[rank], self._bodies[rank], self._whole[rank]
+        item = self._items[rank]
+        body = self._bodies[rank]
+        whole = self._whole[rank]
         assert body
         assert whole
         excerpt = render(body.value, spans)

@@ -161,7 +161,8 @@ class ItemPlanner:
         self._settle(plan, self.planner.record)
 
     def observe(self, plan: Plan[Any], reply: Any, first_token: float | None = None) -> None:
-        prompt, cached = None, usage.count(reply)
+        prompt = None
+        cached = usage.count(reply)
         try:
             if cached is None and reply is not None:
                 prompt, cached = read_usage(reply)

@@ -9,6 +9,8 @@ from weaver.core.cuts import Cuts
 from weaver.core.request import Request
 from weaver.planner.aside import WEAVING, Phase
 
+T = TypeVar("T")
+
 
 class FullPrompt(NamedTuple):
     """All that makes up a prompt's tokens."""
@@ -50,7 +52,8 @@ class Decision:
         """Return each chunk of the prompt: its index in `request`, and its rank in `retrieved` if
         it has one. A spare has a rank, and a chunk of which nothing is kept is left out.
         """
-        keys, own = self.request.keys, len(self.request.keys) - self.request.added
+        keys = self.request.keys
+        own = len(self.request.keys) - self.request.added
         if own == len(self.retrieved.keys) and not self.cuts:
             return [(at, at if at < own else None) for at in self.order]
         spares: dict[int, list[int]] = {}
@@ -61,9 +64,6 @@ class Decision:
             for at in self.order
             if self.cuts.get(at) != ()
         ]
-
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)

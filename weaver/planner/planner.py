@@ -126,9 +126,12 @@ class Planner:
         if decision.state == "observed":
             return
         self._record(decision)  # a report shows that it was sent
-        decision.state, decision.reported = "observed", reported
-        decision.reported_prompt, decision.first_token = prompt, first_token
-        replica, record = self.state.cluster.replicas[decision.replica], decision.record
+        decision.state = "observed"
+        decision.reported = reported
+        decision.reported_prompt = prompt
+        decision.first_token = first_token
+        replica = self.state.cluster.replicas[decision.replica]
+        record = decision.record
         if reported is not None and record is not None and self.state.cluster.owns(record):
             was_silent = replica.feedback.silent
             decision.missed = replica.feedback.observe(
@@ -149,7 +152,8 @@ class Planner:
         """Put a request whose lengths were counted in the place of its recorded estimate."""
         if decision.record is not None and decision.state != "cancelled":
             self._take_back(decision)
-            decision.request, decision.prompt = counted, prompt
+            decision.request = counted
+            decision.prompt = prompt
             self._insert(decision)
 
     def forget(self, *changes: Erasure | Restarted) -> None:

@@ -24,7 +24,9 @@ class State:
     """The caller's functions never run while `guard.lock` is held."""
 
     def __init__(self, settings: Settings, faults: Faults) -> None:
-        self.settings, self.cluster, self._faults = settings, _new_cluster(settings), faults
+        self.settings = settings
+        self.cluster = _new_cluster(settings)
+        self._faults = faults
         self.erasures = Erasures()
         self.listeners: list[Listener] = []
         self.later: list[Callable[[], object]] = []

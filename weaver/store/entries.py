@@ -86,7 +86,8 @@ def _recorded(serial: int, replica: str | None, scope: Any, prefix: Any, *rest: 
     ):
         raise ValueError
     request = Request((scope, prefix), keys, lengths, ids, (), head, tail, history)
-    request.added, request.breakpoints = added, marks
+    request.added = added
+    request.breakpoints = marks
     return Recorded(serial, replica, request, order)
 
 

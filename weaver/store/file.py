@@ -35,6 +35,14 @@ _CUT_SHORT = re.compile(r'\[1,\d*(?:,(?:"[a-z]*)?)?|\[1?|')
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 _first_value = json.JSONDecoder().raw_decode
 
+PERIOD = 30.0
+"""Seconds between saves, while there is something new."""
+FORGETS = 100_000
+"""So many are kept beyond the length, so that a long list does not push out every record."""
+_LAST_SAVE = 30.0
+"""Seconds for which a finalizer waits."""
+_WAITS = "neither saves its state nor bridges for now"
+
 
 class _Contents(NamedTuple):
     lines: list[str]  # each a whole entry
@@ -82,13 +90,15 @@ def _sort(path: Path, encoding: str) -> _Contents:
                 raise later[str(error)] from None
             whole = False
         if not whole:
-            damaged, first = damaged + 1, first or number
+            damaged += 1
+            first = first or number
         if whole or _START.search(line) or _ends_well(line):
             opens_well |= not (ours or foreign)
             ours += 1
         # A first line that a crash cut short is not foreign.
         elif ours or foreign or not _CUT_SHORT.fullmatch(line.strip("\0")):
-            foreign, text = foreign + 1, text + (not _NOT_TEXT.search(line))
+            foreign += 1
+            text += not _NOT_TEXT.search(line)
             if foreign > PATIENCE and not ours:
                 break
     if later and not good:
@@ -131,15 +141,6 @@ def _is_entry(line: str) -> bool:
     return "\ufffd" not in line  # which stands for bytes that were not text
 
 
-PERIOD = 30.0
-"""Seconds between saves, while there is something new."""
-FORGETS = 100_000
-"""So many are kept beyond the length, so that a long list does not push out every record."""
-_LAST_SAVE = 30.0
-"""Seconds for which a finalizer waits."""
-_WAITS = "neither saves its state nor bridges for now"
-
-
 class FileStore(Store):
     """The Weaver that holds the lock file beside it saves it. Any other waits for its turn.
 
@@ -150,7 +151,9 @@ class FileStore(Store):
     def __init__(self, settings: Settings, length: int, max_age: float, faults: Faults) -> None:
         super().__init__()
         self._path = Path(settings.store).expanduser().absolute()
-        self._length, self._max_age, self._faults = length, max_age, faults
+        self._length = length
+        self._max_age = max_age
+        self._faults = faults
         if not os.access(self._path.parent, os.W_OK) or not self._path.parent.is_dir():
             raise SettingsError(f"store: cannot write in {self._path.parent}")
         self._load()
@@ -228,7 +231,8 @@ class FileStore(Store):
         with self._turn:
             if self._lock is not None:
                 return
-            told, self._wanted = self._wanted, True
+            told = self._wanted
+            self._wanted = True
             lock = FileLock(f"{self._path}.lock", thread_local=False)
             try:
                 lock.acquire(blocking=False)
@@ -253,7 +257,8 @@ class FileStore(Store):
             self._receive(self._decode(news), True)
 
     def _let_go(self) -> None:
-        lock, self._lock = self._lock, None
+        lock = self._lock
+        self._lock = None
         self._wanted = self._forked = False
         with contextlib.suppress(OSError):
             lock.release()
@@ -268,7 +273,8 @@ class FileStore(Store):
     def _load(self) -> None:
         version = self._version()
         lines, self._damaged, first = read(self._path)
-        self._entries, self._known = self._latest(lines), version
+        self._entries = self._latest(lines)
+        self._known = version
         if self._damaged:
             self._faults.note(
                 f"loaded {len(lines):,} entries of its state",
@@ -286,7 +292,9 @@ class FileStore(Store):
         return bool(fresh)
 
     def _latest(self, lines: list[str]) -> list[str]:
-        room, forgets, start = self._length, FORGETS, len(lines)
+        room = self._length
+        forgets = FORGETS
+        start = len(lines)
         while start and room:
             start -= 1
             if forgets and entries.is_forget(lines[start]):
@@ -309,7 +317,9 @@ class FileStore(Store):
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)
-            self._known, self._changed, self._damaged = self._version(), False, 0
+            self._known = self._version()
+            self._changed = False
+            self._damaged = 0
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()

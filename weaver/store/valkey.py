@@ -23,6 +23,15 @@ from weaver.support.threads import Worker
 
 _SENTINEL_PORT = 26379
 
+STALE = 1.0
+"""Seconds without word from the store after which a `forget` may have been missed."""
+WARM_UP = 5.0
+"""Seconds for which a new worker waits to catch up."""
+_RETRY, _BATCH, _WAITING = 0.25, 200, 10_000
+_PACKED = 100
+"""Forgets in one row of the stream, so that a long list does not push out every record."""
+_UNSENT = "told no other worker of a forget", "the store was closed before it had it"
+
 
 class _Address:
     """A server says for itself whether it is a cluster's node or a sentinel. Several sentinels
@@ -102,22 +111,14 @@ def _only_master(sentinel: Any) -> str:
     return str(names[0])
 
 
-STALE = 1.0
-"""Seconds without word from the store after which a `forget` may have been missed."""
-WARM_UP = 5.0
-"""Seconds for which a new worker waits to catch up."""
-_RETRY, _BATCH, _WAITING = 0.25, 200, 10_000
-_PACKED = 100
-"""Forgets in one row of the stream, so that a long list does not push out every record."""
-_UNSENT = "told no other worker of a forget", "the store was closed before it had it"
-
-
 class ValkeyStore(Store):
     def __init__(self, settings: Settings, length: int, max_age: float, faults: Faults) -> None:
         super().__init__()
         self._address = _Address(settings.store, STALE)
         self._key = f"weaver:{entries.FORMAT_VERSION}:{self._address.name}"
-        self._length, self._max_age, self._faults = length, max_age, faults
+        self._length = length
+        self._max_age = max_age
+        self._faults = faults
         self._writer, self._reader = Worker(self._write, self._prepare), Worker(self._read)
         self._last, self._rewound = "0", False
         self._heard = -STALE
@@ -165,7 +166,8 @@ class ValkeyStore(Store):
             self._faults.note(*_UNSENT)
 
     def rewind(self) -> None:
-        self._name, self._rewound = self._new_name(), True
+        self._name = self._new_name()
+        self._rewound = True
 
     def close(self, wait: bool = True) -> None:
         """Send what is waiting, if the store takes it at once."""
@@ -174,7 +176,8 @@ class ValkeyStore(Store):
         self._reader.stop(2 * STALE if wait else 0)
 
     def _prepare(self) -> None:
-        self._name, self._settled = self._new_name(), threading.Event()
+        self._name = self._new_name()
+        self._settled = threading.Event()
         self._waiting: deque[dict[bytes, str]] = deque(maxlen=_WAITING)
         self._forgets: deque[tuple[bytes, str]] = deque()
 
@@ -228,7 +231,8 @@ class ValkeyStore(Store):
                 except Exception as error:
                     if not self._reader.stopped:
                         self._warn(error)
-                    self._heard, broken = -STALE, True
+                    self._heard = -STALE
+                    broken = True
                     self._settled.set()
                     self._reader.rest(_RETRY)
 
@@ -236,9 +240,11 @@ class ValkeyStore(Store):
         """Apply the next entries. Return whether the worker has yet to catch up after a break."""
         if self._rewound:
             self._rewound, self._last = False, "0"
-        last, asked = self._last, time.monotonic()
+        last = self._last
+        asked = time.monotonic()
         reply = client.xread({self._key: last}, _BATCH, None if broken else 200)
-        rows, changes = reply[0][1] if reply else [], []
+        rows = reply[0][1] if reply else []
+        changes = []
         if self._rewound or self._reader.stopped:
             return broken
         if broken and not rows and last != "0" and not client.xrange(self._key, last, last):

@@ -14,6 +14,13 @@ from typing import TypeVar
 
 _GLANCE = 0.25
 
+T = TypeVar("T")
+
+LIGHT = 16 << 10
+"""Bytes. Whatever a text of this size holds, the work on it takes milliseconds."""
+_LARGE = 1 << 20
+"""Larger texts have threads of their own, and few, since each takes much memory."""
+
 
 def _nothing() -> None: ...
 
@@ -26,7 +33,8 @@ class ForkSafeLock:
     """
 
     def __init__(self, before_fork: Callable[[], None] = _nothing) -> None:
-        self.lock, self.before_fork = threading.Lock(), before_fork
+        self.lock = threading.Lock()
+        self.before_fork = before_fork
         with _registry.lock:
             _registry.members.add(self)
 
@@ -43,7 +51,8 @@ class Worker:
         prepare: Callable[[], None] = _nothing,
         before_fork: Callable[[], None] = _nothing,
     ) -> None:
-        self._run, self._prepare = run, prepare
+        self._run = run
+        self._prepare = prepare
         self._guard = ForkSafeLock(before_fork)
         self._process: int | None = None
         self.stopped = False
@@ -124,7 +133,8 @@ class _Registry:
         # New locks, since the old ones may have waiters that do not exist in this process.
         while self._held:
             self._held.pop().lock = threading.Lock()
-        self.lock, self.forking = threading.Lock(), False
+        self.lock = threading.Lock()
+        self.forking = False
 
 
 _registry = _Registry()
@@ -134,14 +144,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_registry.in_parent,
         after_in_child=_registry.in_child,
     )
-
-
-T = TypeVar("T")
-
-LIGHT = 16 << 10
-"""Bytes. Whatever a text of this size holds, the work on it takes milliseconds."""
-_LARGE = 1 << 20
-"""Larger texts have threads of their own, and few, since each takes much memory."""
 
 
 async def off_loop(size: int, function: Callable[..., T], *arguments: object) -> T:

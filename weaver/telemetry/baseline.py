@@ -74,7 +74,9 @@ class Baseline(Listener):
             return
         order: Sequence[int]
         if whole := decision.memo.get("whole"):
-            came, sent, order = whole.came, whole.sent, range(len(whole.sent.keys))
+            came = whole.came
+            sent = whole.sent
+            order = range(len(whole.sent.keys))
         else:
             is_off = decision.phase.aside or self._state.settings.shadow
             wanted = without_spares(decision.retrieved, self._state.settings.keep)
@@ -140,7 +142,8 @@ class Baseline(Listener):
         return self._caches[index]
 
     def _follow(self, index: int, came: Request, sent: Request, order: Sequence[int]) -> Saving:
-        (before, after), ranks = self._caches_of(index), range(len(came.keys))
+        before, after = self._caches_of(index)
+        ranks = range(len(came.keys))
         replica = self._replicas[index]
         old, first = _serve(before, replica, before.with_breakpoints(came, ranks), ranks)
         new, second = _serve(after, replica, sent, order)
@@ -155,7 +158,8 @@ def _serve(
     cache: CacheModel, like: Replica, request: Request, order: Sequence[int]
 ) -> tuple[int, Record]:
     """Return the tokens that are computed, given what the planner has learned of that replica."""
-    tree, real = cache.tree, like.cache.tree
+    tree = cache.tree
+    real = like.cache.tree
     tree.capacity, tree.horizon = real.capacity, real.horizon
     cache.advance(request.time)
     cached = 0 if like.feedback.silent else cache.hit(request, order)

@@ -116,7 +116,8 @@ def _are_ids(request: Request) -> bool:
 
 class Hints(Listener):
     def __init__(self) -> None:
-        self._sample, self._pause = _Repeats(), 0
+        self._sample = _Repeats()
+        self._pause = 0
         self._plans, self._any_recorded = 0, False
         self._said: dict[str, object] = {}
 
@@ -137,7 +138,8 @@ class Hints(Listener):
         self._sample.add(decision.retrieved, bool(decision.cuts))
         causes = [cause for cause in self._sample.causes() if cause not in self._said]
         if self._sample.size == SAMPLE:
-            self._sample, self._pause = _Repeats(), PAUSE
+            self._sample = _Repeats()
+            self._pause = PAUSE
         return partial(self._say, causes) if causes else None
 
     def _say(self, causes: list[str]) -> None:

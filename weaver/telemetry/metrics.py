@@ -59,7 +59,8 @@ class StatsCollector(Collector):
     """What the library and the proxy both offer."""
 
     def __init__(self, stats: Callable[[], Stats]) -> None:
-        self._stats, self._highest = stats, dict[str, int]()
+        self._stats = stats
+        self._highest = dict[str, int]()
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()

@@ -14,13 +14,27 @@ from weaver.settings import Settings
 from weaver.support.faults import logger
 from weaver.telemetry.baseline import followed
 
+ENOUGH = 0.25
+"""The part of the cache that a warm-up should replace."""
+_UNREPORTED = 200
+_BLIND = (
+    f"weaver's holdout measures no tokens: none of {_UNREPORTED} requests had a report of those"
+    " that were cached. Pass each reply to observe; `weaver doctor` checks that the engine reports."
+)
+_COLD = (
+    "weaver's holdout may overstate the saving: a warm-up ended while most of the engine's cache"
+    " still held the other arm's prompts. Raise holdout_seconds, unless that hour was a quiet one."
+)
+
 
 class Totals(Listener):
     def __init__(self) -> None:
         self._stats = Stats()
 
     def recorded(self, decision: Decision, cache: CacheModel | None, sign: int = 1) -> None:
-        stats, request, order = self._stats, decision.request, decision.order
+        stats = self._stats
+        request = decision.request
+        order = decision.order
         stats.requests += sign
         if request.added:
             stats.bridged += sign
@@ -41,7 +55,8 @@ class Totals(Listener):
         self._stats.cancelled += decision.state == "cancelled"
 
     def observed(self, decision: Decision, cache: CacheModel) -> None:
-        stats, reported = self._stats, decision.reported
+        stats = self._stats
+        reported = decision.reported
         if reported is None:
             stats.unknown += 1
             return
@@ -59,19 +74,6 @@ def add(total: Stats, part: Stats) -> Stats:
     for each in fields(Stats):
         setattr(total, each.name, getattr(total, each.name) + getattr(part, each.name))
     return total
-
-
-ENOUGH = 0.25
-"""The part of the cache that a warm-up should replace."""
-_UNREPORTED = 200
-_BLIND = (
-    f"weaver's holdout measures no tokens: none of {_UNREPORTED} requests had a report of those"
-    " that were cached. Pass each reply to observe; `weaver doctor` checks that the engine reports."
-)
-_COLD = (
-    "weaver's holdout may overstate the saving: a warm-up ended while most of the engine's cache"
-    " still held the other arm's prompts. Raise holdout_seconds, unless that hour was a quiet one."
-)
 
 
 class Experiment(Listener):

@@ -41,10 +41,13 @@ class TraceFile(Listener):
     """
 
     def __init__(self, settings: Settings, faults: Faults) -> None:
-        path, counted = settings.trace, settings.tokenizer is not None or settings.url
+        path = settings.trace
+        counted = settings.tokenizer is not None or settings.url
         assert path is not None
         self._remarks = {} if counted else {"tokenizer": False}
-        self._with_text, self._shadow, self._faults = settings.trace_text, settings.shadow, faults
+        self._with_text = settings.trace_text
+        self._shadow = settings.shadow
+        self._faults = faults
         self._reported = deque[tuple[str, int]](maxlen=_REPORTS)
         self._hasher = hashlib.blake2b(digest_size=8, key=hashlib.blake2b(settings.key).digest())
         try:

@@ -50,13 +50,16 @@ class HostedCache(CacheModel):
         return replace(request, breakpoints=sorted(places))
 
     def _choose(self, request: Request, order: Sequence[int]) -> list[int]:
-        rules, free = self.rules, min(request.limits.free, self.rules.markers)
+        rules = self.rules
+        free = min(request.limits.free, self.rules.markers)
         if free <= 0:
             return []
-        path, ends = self.tree.path(request, order), _ends(request, order)
+        path = self.tree.path(request, order)
+        ends = _ends(request, order)
         hit = max(self._held(path), default=-1)
         uses = [node.uses + 1 for node in path] + [1] * (len(ends) - len(path))
-        first, kinds = max(bisect_left(ends, rules.minimum), hit + 1), _kinds(request, uses)
+        first = max(bisect_left(ends, rules.minimum), hit + 1)
+        kinds = _kinds(request, uses)
         taken = {*request.limits.given, *request.limits.barred}
         places = [place for place in range(first, len(ends)) if place not in taken]
         paying = [place for place in places if self._pays(kinds[place])]
@@ -76,7 +79,9 @@ class HostedCache(CacheModel):
         return 0 if hit is None else _ends(request, order)[hit] // step * step
 
     def charge(self, request: Request, order: Sequence[int], cached: int) -> Charge:
-        rules, ends, total = self.rules, _ends(request, order), request.prompt_tokens
+        rules = self.rules
+        ends = _ends(request, order)
+        total = request.prompt_tokens
         stored = max((ends[place] for place in request.breakpoints), default=0)
         written = max(stored - cached, 0) if stored >= rules.minimum else 0
         cost = total + (rules.read - 1) * cached + (rules.write - 1) * written
@@ -84,12 +89,15 @@ class HostedCache(CacheModel):
 
     def record(self, request: Request, order: Sequence[int]) -> Record:
         end = self.tree.insert(request, order)
-        rules, path, ends = self.rules, self.tree.path(request, order), _ends(request, order)
+        rules = self.rules
+        path = self.tree.path(request, order)
+        ends = _ends(request, order)
         if self._times and self._now < self._times[-1][0]:
             self._times[-1] = self._times[-1][0], self.tree.inserts
         else:  # rounded up, so that there are at most a thousand of them
             self._times.append((self._now + rules.seconds / 1000, self.tree.inserts))
-        hit, expiries = self._hit(request, path), []
+        hit = self._hit(request, path)
+        expiries = []
         shared = sum(node.uses > 1 for node in path) - 1  # where it parts from all earlier prompts
         # Requests that have no times are taken to come one after another.
         ready = self._now + rules.delay if self._now else 0.0

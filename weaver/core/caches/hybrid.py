@@ -112,7 +112,9 @@ class HybridCache(CacheModel):
         return reach
 
     def record(self, request: Request, order: Sequence[int]) -> Record:
-        tree, head, retention = self.tree, request.head, self._retention
+        tree = self.tree
+        head = request.head
+        retention = self._retention
         hit, resumed = self._resume(request, tree.path(request, order))
         matched = tree.match(request, order)
         end = tree.insert(request, order)
@@ -121,7 +123,8 @@ class HybridCache(CacheModel):
         undo = _Undo(room, [], resumed)
         tree.resize(resumed, -retention.room([hit]))  # that state has moved to this request's room
 
-        start, path = 0, tree.path(request, order)
+        start = 0
+        path = tree.path(request, order)
         for node in path:
             stop = (head + node.reach) // tree.block * tree.block
             mark = node.state or _UNMARKED
@@ -134,7 +137,8 @@ class HybridCache(CacheModel):
                 if at == hit and resumed is not None:
                     node.before = resumed.born  # feedback learns from the age of what was hit
                 if at != hit or resumed is state:
-                    state, reach = room, at - head
+                    state = room
+                    reach = at - head
             node.state = _Saved(room, state, reach, room if node is path[-1] else question)
             start = stop
 
