@@ -7,7 +7,7 @@ import shlex
 import pytest
 import typer
 
-from tests.proxy.shapes import chat, webui
+from tests.proxy.shapes import chat, instructed, webui
 from tests.rewrite.driver import AGENTS, WIRES, answered, conversation, hits, proxy, turns_of
 from tests.support import FIXTURES, json_lines
 from tests.towns import HARBOUR, town
@@ -45,6 +45,8 @@ def traffic(shape, count=60, route="chat"):
         if shape == "agent":
             yield conversation(route, history := [*history, asked])
             yield conversation(route, history := [*history, [hits(found, rng.random())]])
+        elif shape == "system":
+            yield instructed(f"{TEMPLATE}\n\n{tagged}", asked)
         elif shape.endswith("chat"):
             yield conversation(route, [*history, f"{tagged}\n\n{asked}"])
             history.append(asked)
@@ -55,6 +57,7 @@ def traffic(shape, count=60, route="chat"):
                 "ranked": f"{ranked}\n\n{asked}",
                 "tagged": f"{tagged}\n\n{asked}",
                 "scored": f"{scored}\n\n{asked}",
+                "template": f"{TEMPLATE}\n\n{tagged}\n\n{asked}",
                 "question-first": f"{asked}\n\n{tagged}",
                 "template, question": f"{TEMPLATE}{asked}\n\n{tagged}",
             }[shape]
@@ -174,6 +177,34 @@ def test_the_lines_to_paste_run_and_carry_the_settings(cli, path, replay):
     assert line in printed.splitlines()[:10]
     typer.main.get_command(app).commands["serve"].make_context("serve", shlex.split(line)[2:])
     assert "holds 7,000 tokens, as the engine reported" in printed
+
+
+@pytest.mark.parametrize(
+    ("shape", "chosen"), [("system", "order"), ("template", "order"), ("question-first", "layout")]
+)
+def test_under_auto_the_saving_is_credited_to_the_steps_that_act(path, replay, shape, chosen):
+    run(traffic(shape, 30), auto=True, upstream="http://engine", shadow=True, trace=path)
+    report = replay()
+    assert (report["verdict"], report["forecast"]["chosen"]) == ("yes", chosen)
+    assert ("chunks_first" in report["recommendation"][0]) == (chosen == "layout")
+    assert ("layout" in report["forecast"]["steps"]) == (shape != "system")
+    assert report["paste"] == [
+        'weaver serve --upstream "$ENGINE_URL" --auto --tag doc --tool search'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"auto": True, "layout": "as_sent"}, "--layout as_sent"),
+        ({"auto": True, "references": False}, "--no-references"),
+        ({"auto": True, "relabel": False}, "--no-relabel"),
+        ({"layout": "chunks_first", "relabel": False}, "--no-relabel"),
+    ],
+)
+def test_the_line_to_paste_keeps_off_what_the_operator_turned_off(path, replay, options, flag):
+    run(traffic("tagged", 30), upstream="http://engine", shadow=True, trace=path, **options)
+    assert flag in replay()["paste"][0]
 
 
 def test_requests_that_weaver_must_leave_alone_save_nothing(path, replay, mistake):

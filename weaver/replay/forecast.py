@@ -69,7 +69,7 @@ def recorded(recording: Recording, settings: Settings, advance: Advance) -> Fore
     }
     own = {"layout": "chunks_first" if served.moves else "as_sent", "references": served.shortens}
     as_set = next(name for name in reversed(steps) if _EXACT[name].items() <= own.items())
-    chosen = as_set if served.auto else _simplest(steps, first=as_set)
+    chosen = _acting(steps, as_set) if served.auto else _simplest(steps, first=as_set)
     if answers_to(recording.sample):
         steps["append_only"] = step(_APPENDING)
         chosen = "append_only" if served.layout == "append_only" else chosen
@@ -152,6 +152,13 @@ def _simplest(steps: dict[str, Step], first: str) -> str:
     """The steps run from the fewest changes to the most. What is set already goes `first`."""
     enough = max(step.saving for step in steps.values()) - MARGIN
     return next(name for name in (first, *steps) if steps[name].saving > enough)
+
+
+def _acting(steps: dict[str, Step], as_set: str) -> str:
+    """`auto` takes a step only where that pays, so credit the fewest that give its saving."""
+    taken = steps[as_set]
+    allowed = (name for name in steps if steps[name].options.items() <= taken.options.items())
+    return next(name for name in allowed if abs(steps[name].saving - taken.saving) < MARGIN)
 
 
 def _step(options: Options, before: Tokens, after: Tokens, count: int) -> Step:

@@ -111,7 +111,7 @@ class Recording:
         texts = [document.text for run in runs.values() for document in run.documents]
         self.repeats |= len(set(texts)) < len(texts)
         self.preceded |= any(turn.role == "user" for turn in came.turns[:first])
-        self.preceded |= any_words(came.turns[first].before)
+        self.preceded |= came.turns[first].role == "user" and any_words(came.turns[first].before)
         self.has_text &= not any(isinstance(text, Hashed) for text in texts)
         self.sizes[len(runs[last].documents)] += 1
         self.shapes[_shape(came.turns, last)] += 1

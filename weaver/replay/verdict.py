@@ -323,11 +323,11 @@ def next_step(report: Report, own: Settings, recording: Recording | None) -> tup
     if recording is None or (own.rules and own.rules.markers):
         options |= {"bridge": own.bridge} if report.settings.bridge else {}
         return f"{check} Then add these lines:", _library(engine | options, own)
-    options = recording.served.model_dump(include=_FINDERS, exclude_defaults=True) | options
+    options = recording.served.model_dump(include=_FINDERS, exclude_unset=True) | options
     if recording.needs_relabel:
         options["relabel"] = True
     if recording.served.auto:
-        options = _beside_auto(options)
+        options = _beside_auto(options, recording.served)
     sentence = f"{check} Then turn shadow mode off, and use this with your other settings:"
     if not recording.proxy:
         call = f"middleware = Middleware({as_arguments(options | engine)})"
@@ -337,10 +337,11 @@ def next_step(report: Report, own: Settings, recording: Recording | None) -> tup
     return sentence, [" ".join(command)]
 
 
-def _beside_auto(options: dict[str, Any]) -> dict[str, Any]:
-    """`auto` takes those steps wherever they pay, so they need no option."""
-    implied = ("layout", "chunks_first"), ("references", True)
-    return {name: value for name, value in options.items() if (name, value) not in implied}
+def _beside_auto(options: dict[str, Any], served: Settings) -> dict[str, Any]:
+    """`auto` takes these steps wherever they pay, so only the operator's own word on them stays."""
+    implied = {"layout", "references"}
+    others = {name: value for name, value in options.items() if name not in implied}
+    return others | served.model_dump(include=implied, exclude_unset=True)
 
 
 def _library(options: dict[str, Any], own: Settings) -> list[str]:
