@@ -9,16 +9,13 @@ from typing import Annotated
 import typer
 
 from weaver.cli.ask import ask
-from weaver.cli.calibrate import calibrate
 from weaver.cli.demo import demo
 from weaver.cli.doctor import doctor
-from weaver.cli.forget import forget
 from weaver.cli.output import say, warn
-from weaver.cli.plan import plan
 from weaver.cli.quality import quality
-from weaver.cli.replay import replay
-from weaver.cli.serve import Grouped, serve
-from weaver.cli.size import size
+from weaver.cli.replay import plan, replay
+from weaver.cli.serve import Grouped, forget, serve
+from weaver.cli.size import calibrate, size
 from weaver.errors import WeaverError
 
 app = typer.Typer(

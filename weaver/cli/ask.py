@@ -20,8 +20,9 @@ from weaver.rag.index import DEFAULT_EMBEDDER, Index, default_path
 from weaver.rag.passages import Folder, Passage
 from weaver.settings import Settings, load
 
-HYBRID_BRIDGE, PACK_TOKENS = 4, 8192
-Find = Callable[[str], list[Passage]]
+_HYBRID_BRIDGE = 4
+_PACK_TOKENS = 8192
+_Find = Callable[[str], list[Passage]]
 
 
 class Mode(StrEnum):
@@ -30,6 +31,7 @@ class Mode(StrEnum):
     hybrid = "hybrid"
 
 
+@options.takes(*options.PLANNING)
 def ask(
     docs: Annotated[Path, typer.Option(help="A folder of text and Markdown.")],
     question: Annotated[
@@ -43,17 +45,10 @@ def ask(
     vllm_options: options.VllmOptions = None,
     top_k: options.TopK = 5,
     max_tokens: options.MaxTokens = 128,
-    policy: options.Policy = None,
-    pin: options.Pin = None,
-    bridge: options.Bridge = None,
-    keep: options.Keep = None,
-    excerpt: options.Excerpt = None,
-    whole: options.Whole = None,
-    scorer: options.Scorer = None,
     scope: Annotated[str | None, typer.Option(help="A tenant, sent as cache_salt.")] = None,
     kv_file: Annotated[Path | None, typer.Option(help="For cag: keeps the KV on disk.")] = None,
     pack_tokens: Annotated[
-        int | None, typer.Option(min=1, help=f"For hybrid: the packs' budget. [{PACK_TOKENS}]")
+        int | None, typer.Option(min=1, help=f"For hybrid: the packs' budget. [{_PACK_TOKENS}]")
     ] = None,
     past_questions: Annotated[
         Path | None, typer.Option(help="For hybrid: past questions, one a line.")
@@ -64,6 +59,7 @@ def ask(
     index: Annotated[Path | None, typer.Option(help="The index file. [in ~/.cache]")] = None,
     encoding: options.Encoding = None,
     config: options.Config = None,
+    **given: Any,
 ) -> None:
     """Answer from a folder of documents: retrieve, reorder, and stream the answer."""
     # Mistakes that are quick to find come before the models, which are slow to load.
@@ -76,8 +72,6 @@ def ask(
     if (past_questions or pack_tokens) and mode != Mode.hybrid:
         flag = "--past-questions" if past_questions else "--pack-tokens"
         raise WeaverError(f"{flag} needs --mode hybrid")
-    given: dict[str, Any] = {"policy": policy, "pin": pin, "bridge": bridge, "keep": keep}
-    given |= {"excerpt": excerpt, "whole": whole, "scorer": scorer}
     chosen = load(Settings, config, given)
     given = _for_mode(mode, given, chosen)
     past = past_questions and options.read_questions(past_questions, encoding)
@@ -85,10 +79,10 @@ def ask(
     passages = folder.passages()
     quiet_models()
     with closing(options.open_engine(engine, model, vllm_options)) as opened:
-        find: Find
+        answerer: Answerer
         if mode == Mode.cag:
-            answerer: Answerer = (held := Preloaded(opened, max_tokens, **given, config=config))
-            find = _whole(held, folder, scope, kv_file)
+            answerer = Preloaded(opened, max_tokens, **given, config=config)
+            find = _whole(answerer, folder, scope, kv_file)
         else:
             if mode == Mode.hybrid or (chosen.bridge and question is None):  # so it can bridge
                 given |= _prices(opened, chosen)
@@ -98,7 +92,7 @@ def ask(
             find = _nearest(answerer, folder, search, top_k)
             if mode == Mode.hybrid:
                 likely = map(find, past) if past else search.neighbours(top_k)
-                packs = answerer.weaver.choose_packs(likely, tokens=pack_tokens or PACK_TOKENS)
+                packs = answerer.weaver.choose_packs(likely, tokens=pack_tokens or _PACK_TOKENS)
                 warn(f"Preloading {sum(map(len, packs)):,} passages in {len(packs):,} packs")
                 warm(answerer, packs, scope)
         asked = _questions() if question is None else [question]
@@ -110,7 +104,7 @@ def _for_mode(mode: Mode, given: dict[str, Any], chosen: Settings) -> dict[str, 
     if mode == Mode.cag and (named := [name for name in given if given[name] is not None]):
         raise WeaverError(f"--mode cag retrieves nothing, so it takes no --{named[0]}")
     if mode == Mode.hybrid:
-        bridge = chosen.bridge if "bridge" in chosen.model_fields_set else HYBRID_BRIDGE
+        bridge = chosen.bridge if "bridge" in chosen.model_fields_set else _HYBRID_BRIDGE
         if chosen.policy != "best" or not bridge:
             raise WeaverError("--mode hybrid needs the policy best, and a bridge of more than 0")
         return given | {"bridge": bridge}
@@ -129,7 +123,7 @@ def _prices(engine: Engine, chosen: Settings) -> dict[str, Any]:
 
 
 def _answer_all(
-    answerer: Answerer, find: Find, questions: Iterable[str], scope: str | None, whole: bool
+    answerer: Answerer, find: _Find, questions: Iterable[str], scope: str | None, whole: bool
 ) -> bool:
     """Return whether all were answered. One failure does not cost the warm cache."""
     answered = True
@@ -145,7 +139,7 @@ def _answer_all(
     return answered
 
 
-def _nearest(answerer: Answerer, folder: Folder, index: Index, k: int) -> Find:
+def _nearest(answerer: Answerer, folder: Folder, index: Index, k: int) -> _Find:
     def find(question: str) -> list[Passage]:
         answerer.weaver.forget([*index.sync(folder.passages(), embedding_bar)])
         return index.search(question, k)
@@ -153,7 +147,7 @@ def _nearest(answerer: Answerer, folder: Folder, index: Index, k: int) -> Find:
     return find
 
 
-def _whole(answerer: Preloaded, folder: Folder, scope: str | None, file: Path | None) -> Find:
+def _whole(answerer: Preloaded, folder: Folder, scope: str | None, file: Path | None) -> _Find:
     loaded = folder.passages()
     warn(f"Preloading {len(loaded):,} passages")
     answerer.load(loaded, scope, file)
@@ -191,12 +185,14 @@ def _report(answer: Answer, retrieved: int | None) -> None:
     """With nothing `retrieved`, every passage is a source, and only the cited ones are listed."""
     if not answer.text.strip():
         warn("The answer is empty. A model that reasons first may need more --max-tokens.")
-    prompt, cited = answer.prompt, answer.prompt.cited(answer.text)
+    prompt = answer.prompt
+    cited = prompt.cited(answer.text)
     whole = f"Sources: all {len(prompt.sources):,} passages"
     say(f"\n\n{whole if retrieved is None else 'Sources, best match first:'}")
     sent = dict(zip(prompt.plan.chunks, prompt.plan.texts, strict=True))
     for rank in cited if retrieved is None else range(len(prompt.sources)):
-        passage, added = prompt.sources[rank], retrieved is not None and rank >= retrieved
+        passage = prompt.sources[rank]
+        added = retrieved is not None and rank >= retrieved
         cut = " (not sent)" if passage not in sent else " (cut)" * (sent[passage] != passage.text)
         marks = " (added from the cache)" * added + cut + " (cited)" * (rank in cited)
         say(f"  {rank + 1}. [{prompt.labels[rank]}] {passage.source}:{passage.line}{marks}")

@@ -17,10 +17,10 @@ from weaver.rag.comparison import FEWEST, Comparison, paired_change
 from weaver.rag.index import Index, default_path
 from weaver.rag.passages import Folder
 
-TITLES = {"retrieval": "retrieval order", "best": "weaver's order", "excerpts": "with excerpts"}
-BASELINE, *WOVEN = TITLES
-EXCERPTS = {"policy": "best", "excerpt": "auto", "bridge": 1}
-SHOWN = 2
+_TITLES = {"retrieval": "retrieval order", "best": "weaver's order", "excerpts": "with excerpts"}
+_BASELINE, *_WOVEN = _TITLES
+_EXCERPTS = {"policy": "best", "excerpt": "auto", "bridge": 1}
+_SHOWN = 2
 
 
 def demo(
@@ -52,7 +52,7 @@ def demo(
             asked = samples.questions_about(passages, index)
             origin = "made from the first words of similar passages; --questions takes your own"
 
-        comparison = Comparison(opened, more={"excerpts": EXCERPTS})
+        comparison = Comparison(opened, more={"excerpts": _EXCERPTS})
         deadline = time.monotonic() + seconds
         with progress() as bar:
             task = bar.add_task("Serving each question three ways", total=len(asked))
@@ -70,7 +70,7 @@ def demo(
         say(f"Engine: {opened.model} ({'server' if '://' in engine else engine})")
         say(
             "Weaver's order is exact: the same passages, whole. With excerpts"
-            f" (excerpt={EXCERPTS['excerpt']}, bridge={EXCERPTS['bridge']}), uncached passages"
+            f" (excerpt={_EXCERPTS['excerpt']}, bridge={_EXCERPTS['bridge']}), uncached passages"
             " are cut and cached ones may be added.\n"
         )
         console = Console(highlight=False)
@@ -81,10 +81,10 @@ def demo(
 
 def _figures(comparison: Comparison) -> Table:
     table = Table("measured")
-    for title in TITLES.values():
+    for title in _TITLES.values():
         table.add_column(title, justify="right")
-    figures = {arm: comparison.figures(arm) for arm in TITLES}
-    for name in figures[BASELINE]:
+    figures = {arm: comparison.figures(arm) for arm in _TITLES}
+    for name in figures[_BASELINE]:
         values = (own[name] for own in figures.values())
         table.add_row(name, *("not reported" if v is None else f"{v:,.0f}" for v in values))
     table.add_section()
@@ -92,12 +92,12 @@ def _figures(comparison: Comparison) -> Table:
     if before:
         changes = ("" if tokens is None else f"{tokens / before - 1:+.0%}" for tokens in after)
         table.add_row("change in computed", "", *changes)
-    table.add_row("change in mean time", "", *(_time(comparison, arm) for arm in WOVEN))
+    table.add_row("change in mean time", "", *(_time(comparison, arm) for arm in _WOVEN))
     return table
 
 
 def _time(comparison: Comparison, arm: str) -> str:
-    change = paired_change(comparison.seconds[arm], comparison.seconds[BASELINE])
+    change = paired_change(comparison.seconds[arm], comparison.seconds[_BASELINE])
     if change is None:
         return "too few to say"
     return str(change) if abs(change.share) > change.margin else "within noise"
@@ -105,9 +105,10 @@ def _time(comparison: Comparison, arm: str) -> str:
 
 def _verdict(comparison: Comparison, option: str) -> str:
     """Say what the times can and cannot show. `option` is the one that brings more questions."""
-    before, lines = comparison.seconds[BASELINE], []
+    before = comparison.seconds[_BASELINE]
+    lines = []
     more = f"Run more with {option}, on an idle machine."
-    for arm in WOVEN:
+    for arm in _WOVEN:
         change = paired_change(comparison.seconds[arm], before)
         if change is None:
             return (
@@ -115,7 +116,7 @@ def _verdict(comparison: Comparison, option: str) -> str:
             )
         if abs(change.share) <= change.margin:
             low, high = change.share - change.margin, change.share + change.margin
-            lines.append(f'"{TITLES[arm]}" (between {low:+.0%} and {high:+.0%})')
+            lines.append(f'"{_TITLES[arm]}" (between {low:+.0%} and {high:+.0%})')
     if lines:
         unclear = " or ".join(lines)
         return f"{len(before)} questions are too few to show a change for {unclear}. {more}"
@@ -124,15 +125,16 @@ def _verdict(comparison: Comparison, option: str) -> str:
 
 def _samples(comparison: Comparison, questions: list[str], max_tokens: int) -> Table:
     """Show the last questions for which the two orders differ, whatever their times."""
-    table = Table("question", *TITLES.values(), show_lines=True)
+    table = Table("question", *_TITLES.values(), show_lines=True)
     old, new = (
-        [each.prompt.plan.order for each in comparison.results[arm]] for arm in (BASELINE, "best")
+        [each.prompt.plan.order for each in comparison.results[arm]] for arm in (_BASELINE, "best")
     )
     moved = [number for number, order in enumerate(old) if order != new[number]]
-    for number in (moved or range(len(old)))[-SHOWN:]:
+    for number in (moved or range(len(old)))[-_SHOWN:]:
         cells = [Text(printable(questions[number]))]
-        for arm in TITLES:
-            usage, seconds = comparison.results[arm][number].usage, comparison.seconds[arm][number]
+        for arm in _TITLES:
+            usage = comparison.results[arm][number].usage
+            seconds = comparison.seconds[arm][number]
             cached = "" if usage.cached_tokens is None else f", {usage.cached_tokens:,} cached"
             answer = Text(printable(comparison.finish(arm, number, max_tokens).strip()))
             cells.append(answer.append(f"\n{1000 * seconds:,.0f} ms{cached}", "dim"))

@@ -38,10 +38,14 @@ def doctor(
 
 def _compare(paths: list[Path]) -> bool:
     notes: list[str] = []
-    counts, examples, pairs, last = Counter[str](), dict[str, causes.Difference](), 0, None
+    counts = Counter[str]()
+    examples: dict[str, causes.Difference] = {}
+    pairs = 0
+    last = None
     for found in causes.differences(each for path in paths for each in logs.read(path, notes)):
-        pairs, last = pairs + 1, found or last
+        pairs += 1
         if found is not None:
+            last = found
             counts.update(found.causes)
             examples = dict.fromkeys(found.causes, found) | examples
     for note in notes:

@@ -1,81 +1,27 @@
-"""Options that several commands take."""
+"""Options that several commands take, and the files and engines that they name."""
 
 import json
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from weaver import engines
-from weaver.cli.output import warn
 from weaver.engines.protocol import Engine
 from weaver.errors import WeaverError
 from weaver.rag.passages import MAX_FILE_BYTES
 from weaver.replay.readers.forms import ROLES
-from weaver.replay.trace import Trace
-from weaver.settings import Settings, load
 from weaver.support.encoding import read_text
 
-Policy = Annotated[
-    str | None, typer.Option(help="best, greedy, oracle, sorted or retrieval. [best]")
-]
-Pin = Annotated[int | None, typer.Option(help="Top-ranked chunks to keep last. [0]")]
-Bridge = Annotated[
-    float | None, typer.Option(help="Cached tokens that may be added for each retrieved one. [0]")
-]
-Keep = Annotated[int | None, typer.Option(help="Chunks past the first so many are spares.")]
-Excerpt = Annotated[
-    str | None, typer.Option(help="Cut uncached chunks: auto, by risk; or the share to keep. [1]")
-]
-Whole = Annotated[
-    int | None, typer.Option(help="Top-ranked chunks that are never cut. [2; auto: 0]")
-]
-Scorer = Annotated[str | None, typer.Option(help="A cross-encoder that scores the sentences.")]
-Layers = Annotated[
-    str | None, typer.Option(help="The model's: full, sliding or mamba. [the engine's, or full]")
-]
-SlidingWindow = Annotated[int | None, typer.Option(help="Tokens in a sliding window. [128]")]
-LayerRatio = Annotated[int | None, typer.Option(help="Such layers for each full one. [1]")]
-Retention = Annotated[
-    str | None, typer.Option(help="vLLM's retention interval for such layers, or all. [0]")
-]
-OffloadTokens = Annotated[int | None, typer.Option(help="KV cache in CPU memory. [0]")]
+Command = Callable[..., None]
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
-
-TraceFile = Annotated[
-    Path, typer.Argument(help="Requests, as JSON, CSV, spans or a TREC run; - is standard input.")
+Judge = Annotated[
+    str | None, typer.Option(help="MODULE:FUNCTION, or a model. [the request's own model]")
 ]
-Corpus = Annotated[Path | None, typer.Option(help="The chunks' lengths, as JSON or CSV.")]
-CacheTokens = Annotated[int | None, typer.Option(help="KV cache size. [400000]")]
-BlockSize = Annotated[int | None, typer.Option(help="Tokens in a block. [16]")]
-HeadTokens = Annotated[int | None, typer.Option(help="Tokens before the chunks. [64]")]
-TailTokens = Annotated[int | None, typer.Option(help="Tokens after the chunks. [48]")]
-WindowTokens = Annotated[int | None, typer.Option(help="The model's context window.")]
-ChunkTokens = Annotated[
-    int, typer.Option(min=1, max=10**9, help="The length of a chunk that has none.")
-]
-
-
-def _path(about: str) -> Any:
-    return typer.Option(metavar="PATH", help=about, show_default=False)
-
-
-ChunksField = Annotated[str | None, _path("Where a row has its chunks, such as result.hits.")]
-IdField = Annotated[str | None, _path("Where a row has its request's id.")]
-ChunkIdField = Annotated[str | None, _path("Where a chunk has its id.")]
-ChunkTextField = Annotated[str | None, _path("Where a chunk has its text.")]
-RankField = Annotated[str | None, _path("Where a row for one hit has its rank.")]
-SessionField = Annotated[str | None, _path("Where a row has its conversation's id.")]
-ScopeField = Annotated[str | None, _path("Where a row has its scope or tenant.")]
-QueryField = Annotated[str | None, _path("Where a row has its query, for excerpts.")]
-TimeField = Annotated[str | None, _path("Where a row has its time.")]
-TimeFormat = Annotated[
-    str | None, typer.Option(help="dmy, mdy, ymd, seconds, days or a strptime pattern.")
-]
-
 EngineName = Annotated[
     str, typer.Option("--engine", help="embedded, vllm, a server's URL or a hosted API's name.")
 ]
@@ -92,23 +38,60 @@ TopK = Annotated[int, typer.Option("--top-k", "-k", min=1, help="Passages to ret
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 
 
-_SHARED = Settings.model_fields.keys() - {"trace"}
+def option(name: str, kind: Any, about: str, default: Any = None, **more: Any) -> Parameter:
+    annotation = Annotated[kind | None, typer.Option(help=about, **more)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def open_trace(given: Mapping[str, Any]) -> Trace:
-    """Take a command's arguments by name: those that `plan` and `replay` both have."""
-    settings = load(Settings, given["config"], {name: given.get(name) for name in _SHARED})
-    if given.get("engine") and settings.url:
-        with closing(engines.connect(settings.url)) as server:
-            told = server.cache_tokens, server.block_size, server.window
-            settings = settings.informed(*told, **server.layers)
-    for name in ("sliding_window", "layer_ratio", "retention"):
-        if given[name] is not None and settings.layers == "full":
-            warn(f"--{name.replace('_', '-')} has no effect here: it needs --layers")
-    sizes = given["chunk_tokens"], given["head_tokens"], given["tail_tokens"]
-    paths = {role: given[f"{role}_field"] for role in ROLES}
-    files = given["trace"], given["corpus"]
-    return Trace(*files, settings, *sizes, paths=paths, time_format=given["time_format"])
+def _field(role: str, about: str) -> Parameter:
+    return option(f"{role}_field", str, about, metavar="PATH", show_default=False)
+
+
+PLANNING = (
+    option("policy", str, "best, greedy, oracle, sorted or retrieval. [best]"),
+    option("pin", int, "Top-ranked chunks to keep last. [0]"),
+    option("bridge", float, "Cached tokens that may be added for each retrieved one. [0]"),
+    option("keep", int, "Chunks past the first so many are spares."),
+    option("excerpt", str, "Cut uncached chunks: auto, by risk; or the share to keep. [1]"),
+    option("whole", int, "Top-ranked chunks that are never cut. [2; auto: 0]"),
+    option("scorer", str, "A cross-encoder that scores the sentences."),
+)
+CACHE_TOKENS = option("cache_tokens", int, "KV cache size. [400000]")
+LAYERS = (
+    option("layers", str, "The model's: full, sliding or mamba. [the engine's, or full]"),
+    option("sliding_window", int, "Tokens in a sliding window. [128]"),
+    option("layer_ratio", int, "Such layers for each full one. [1]"),
+    option("retention", str, "vLLM's retention interval for such layers, or all. [0]"),
+    option("offload_tokens", int, "KV cache in CPU memory. [0]"),
+)
+FIELDS = (
+    _field("chunks", "Where a row has its chunks, such as result.hits."),
+    _field("id", "Where a row has its request's id."),
+    _field("chunk_id", "Where a chunk has its id."),
+    _field("chunk_text", "Where a chunk has its text."),
+    _field("rank", "Where a row for one hit has its rank."),
+    _field("session", "Where a row has its conversation's id."),
+    _field("scope", "Where a row has its scope or tenant."),
+    _field("query", "Where a row has its query, for excerpts."),
+)
+
+
+def takes(*shared: Parameter) -> Callable[[Command], Command]:
+    """Add options to a command, which gets their values as keywords. Its own namesakes stay."""
+
+    def extend(command: Any) -> Any:
+        written = signature(command)
+        own = [each for each in written.parameters.values() if each.kind != each.VAR_KEYWORD]
+        added = [each for each in shared if each.name not in written.parameters]
+        command.__signature__ = written.replace(parameters=own + added)
+        return command
+
+    return extend
+
+
+def paths_of(given: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return the values of the field options, by their roles."""
+    return {role: given.get(f"{role}_field") for role in ROLES}
 
 
 def read_questions(path: Path, encoding: str | None) -> list[str]:

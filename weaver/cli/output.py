@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -38,10 +38,6 @@ def progress(transient: bool = False) -> Progress:
         transient=transient,
         disable=transient and not sys.stderr.isatty(),
     )
-
-
-def as_toml(numbers: Mapping[str, float | None]) -> str:
-    return "\n".join(f"{name} = {value}" for name, value in numbers.items() if value is not None)
 
 
 def quiet_models() -> None:

@@ -29,7 +29,6 @@ from weaver.quality.asking import Asking, Greedy, Reader, Result, Saved, Server,
 from weaver.quality.prompts import Case, Sample
 from weaver.quality.verdict import STATUS, UNTESTED, Report, Worse, report
 from weaver.replay.readers import Notes
-from weaver.replay.readers.forms import ROLES
 from weaver.replay.trace import Trace
 from weaver.rewrite.bridging import allowed_bridge
 from weaver.rewrite.judging import Judge
@@ -46,6 +45,7 @@ _AS_SERVED = "As for `weaver serve`."
 _Names = Annotated[list[str] | None, typer.Option(help=_AS_SERVED)]
 
 
+@options.takes(*options.PLANNING, options.CACHE_TOKENS, *options.FIELDS)
 def quality(
     trace: Annotated[
         Path, typer.Argument(help="A shadow run's trace, request bodies, or questions and chunks.")
@@ -57,9 +57,7 @@ def quality(
     questions: Annotated[
         int, typer.Option(min=1, max=10**6, help="Check the file's last so many.")
     ] = 500,
-    judge: Annotated[
-        str | None, typer.Option(help="MODULE:FUNCTION, or a model. [the request's own model]")
-    ] = None,
+    judge: options.Judge = None,
     margin: Annotated[
         float, typer.Option(min=0.1, max=50, help="The loss that you accept, in points of 100.")
     ] = 5,
@@ -90,29 +88,14 @@ def quality(
     public_documents: Annotated[
         bool | None, typer.Option("--public-documents", help=_AS_SERVED)
     ] = None,
-    policy: options.Policy = None,
-    pin: options.Pin = None,
-    bridge: options.Bridge = None,
-    keep: options.Keep = None,
-    excerpt: options.Excerpt = None,
-    whole: options.Whole = None,
-    scorer: options.Scorer = None,
-    cache_tokens: options.CacheTokens = None,
     config: options.Config = None,
-    chunks_field: options.ChunksField = None,
-    id_field: options.IdField = None,
-    chunk_id_field: options.ChunkIdField = None,
-    chunk_text_field: options.ChunkTextField = None,
-    rank_field: options.RankField = None,
-    session_field: options.SessionField = None,
-    scope_field: options.ScopeField = None,
-    query_field: options.QueryField = None,
+    **shared: Any,
 ) -> None:
     """Send your requests as they came and as weaver would send them, and judge the answers.
 
     The exit status is 0 for no harm, 3 for harm, and 4 for too few to tell.
     """
-    given = dict(locals())
+    given = locals() | shared
     settings = load(ProxySettings, config, given | {"trace": None, "engine": None})  # namesakes
     named = Judge.named(settings.judge)
     if parallel > 1 and engine in ("embedded", "vllm"):
@@ -122,7 +105,7 @@ def quality(
     results: list[Result] = []
     with ExitStack() as stack:
         path = _spooled(stack, trace) if str(trace) == "-" or trace.is_fifo() else trace
-        is_described = corpus or any(given.get(f"{role}_field") for role in ROLES)
+        is_described = corpus or any(options.paths_of(given).values())
         served = None if is_described else requests.served_with(path)
         if served is None:
             reader, sample = _of_questions(stack, path, settings, named, notes, given)
@@ -187,7 +170,7 @@ def _of_questions(
     notes: Notes,
     given: Mapping[str, Any],
 ) -> tuple[Reader, Sample]:
-    paths = {role: given.get(f"{role}_field") for role in ROLES}
+    paths = options.paths_of(given)
     plain = Settings(tokenizer=estimate)
     rows = _planning(Trace(path, given["corpus"], plain, notes=notes, paths=paths, with_texts=True))
     if settings.tag or settings.split or settings.tool or settings.preset or settings.relabel:

@@ -1,4 +1,4 @@
-"""`weaver serve`."""
+"""`weaver serve` and `weaver forget`, which operate the proxy."""
 
 import gc
 import json
@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -18,38 +19,15 @@ import typer
 from typer.core import TyperCommand
 
 from weaver.cli import options
-from weaver.cli.output import warn
+from weaver.cli.output import say, warn
+from weaver.core.changes import EVERYTHING
 from weaver.errors import WeaverError, require
 from weaver.proxy import create_app
 from weaver.runtime import Runtime
-from weaver.settings import ProxySettings, load, misspelt_variables
+from weaver.settings import STORE_SCHEMES, ProxySettings, Settings, load, misspelt_variables
 from weaver.support.faults import logger
 
-
-class _Lines(logging.Formatter):
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
-
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        message = super().format(record)
-        if not self._as_json:
-            return f"{time} {record.levelname} {message}"
-        line = {"time": time, "level": record.levelname, "logger": record.name, "message": message}
-        return json.dumps(line)
-
-
-def start_log(as_json: bool) -> None:
-    """This covers uvicorn's lines and Python's warnings too."""
-    for handler in logging.getLogger().handlers:
-        if type(handler) is logging.StreamHandler:
-            handler.setFormatter(_Lines(as_json))
-    logging.captureWarnings(True)
-    logger.setLevel(logging.INFO)
-
-
-DRAIN_SECONDS = 300
+_DRAIN_SECONDS = 300
 _SWITCH_SECONDS = 0.0005
 """While a thread rewrites a large request, the event loop waits so long at each system call."""
 _GROUPS = {
@@ -74,6 +52,7 @@ class Grouped(TyperCommand):
                 formatter.write_dl([rows[name] for name in names.split()])
 
 
+@options.takes(*options.PLANNING, *options.LAYERS)
 def serve(
     context: typer.Context,
     upstream: Annotated[
@@ -112,13 +91,10 @@ def serve(
         bool,
         typer.Option("--public-documents", help="Each key and tenant may read all its documents."),
     ] = False,
-    bridge: options.Bridge = None,
     verify: Annotated[
         float | None, typer.Option(help="The share of rewritten requests to check. [0]")
     ] = None,
-    judge: Annotated[
-        str | None, typer.Option(help="MODULE:FUNCTION, or a model. [the request's own model]")
-    ] = None,
+    judge: options.Judge = None,
     tenant_header: Annotated[
         str | None, typer.Option(help="The header that names the tenant. [X-Tenant-ID]")
     ] = None,
@@ -157,26 +133,16 @@ def serve(
         Path | None, typer.Option(help="Stand aside while a file exists at this path.")
     ] = None,
     trace: Annotated[Path | None, typer.Option(help="A file to append requests to.")] = None,
-    policy: options.Policy = None,
-    pin: options.Pin = None,
-    keep: options.Keep = None,
-    excerpt: options.Excerpt = None,
-    whole: options.Whole = None,
-    scorer: options.Scorer = None,
-    layers: options.Layers = None,
-    sliding_window: options.SlidingWindow = None,
-    layer_ratio: options.LayerRatio = None,
-    retention: options.Retention = None,
-    offload_tokens: options.OffloadTokens = None,
     config: options.Config = None,
+    **shared: Any,
 ) -> None:
     """Run a proxy that reorders the chunks in the prompts that pass through it."""
-    given = _typed(context, locals())
+    given = _typed(context, locals() | shared)
     uvicorn = require("uvicorn", "proxy")
     for message in misspelt_variables():  # since WEAVER_SHADOW_MODE would run live
         raise WeaverError(message)
     settings = load(ProxySettings, config, given)
-    start_log(as_json=settings.log_format == "json")
+    _start_log(as_json=settings.log_format == "json")
     with _listen(settings.host, settings.port) as listener:
         address, port = listener.getsockname()[:2]
         own = f"http://{address}:{port}", f"http://localhost:{port}"
@@ -185,7 +151,7 @@ def serve(
         application = create_app(**given)
         quiet = {"log_config": None, "log_level": "warning", "access_log": False}
         quiet |= {"server_header": False, "proxy_headers": False, "ws": "none"}
-        server = uvicorn.Config(application, timeout_graceful_shutdown=DRAIN_SECONDS, **quiet)
+        server = uvicorn.Config(application, timeout_graceful_shutdown=_DRAIN_SECONDS, **quiet)
         logger.info(_opening(settings, application.state.runtime))
         tell = logger.info if settings.log_format == "json" else warn
         tell(f"Serving http://{f'[{address}]' if ':' in address else address}:{port}/v1")
@@ -193,6 +159,48 @@ def serve(
         gc.freeze()  # else each full collection walks every module, while requests wait
         sys.setswitchinterval(_SWITCH_SECONDS)
         uvicorn.Server(server).run([listener])
+
+
+def forget(
+    store: Annotated[str | None, typer.Option(help="The workers' Valkey or Redis URL.")] = None,
+    config: options.Config = None,
+) -> None:
+    """Remove the documents that any worker keeps, for chats or for bridges."""
+    given = load(Settings, config, {"store": store})
+    if not given.store.startswith(STORE_SCHEMES):
+        raise WeaverError(
+            "forget needs the workers' --store, on Valkey or Redis. With none, send SIGUSR1 to each"
+            " `weaver serve`, or create the off file"
+        )
+    runtime = Runtime(Settings(store=given.store, salt_key=given.salt_key))
+    with closing(runtime):
+        runtime.planner.forget(EVERYTHING)
+    if not runtime.store.has_sent_forgets:
+        raise WeaverError("the store did not take the forget")
+    say("Every worker on that store has been told to forget.")
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = super().format(record)
+        if not self._as_json:
+            return f"{time} {record.levelname} {message}"
+        line = {"time": time, "level": record.levelname, "logger": record.name, "message": message}
+        return json.dumps(line)
+
+
+def _start_log(as_json: bool) -> None:
+    """This covers uvicorn's lines and Python's warnings too."""
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler:
+            handler.setFormatter(_Lines(as_json))
+    logging.captureWarnings(True)
+    logger.setLevel(logging.INFO)
 
 
 def _typed(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
@@ -221,10 +229,10 @@ def _opening(settings: ProxySettings, runtime: Runtime) -> str:
     return f"weaver {metadata.version('rag-weaver')}, in front of {engine}. It will {does}."
 
 
-def _forget_at_signal(forget: Callable[[], None]) -> None:
+def _forget_at_signal(action: Callable[[], None]) -> None:
     """A thread does it, since the signal may come while the main one holds a lock."""
     if sys.platform != "win32":
-        signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=forget).start())
+        signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=action).start())
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,19 +1,22 @@
-"""`weaver size`."""
+"""`weaver size` and `weaver calibrate`: a model's settings, from its shape or by timing it."""
 
 import dataclasses
 import json
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from weaver.cli import options
-from weaver.cli.output import as_toml, say
+from weaver.cli.output import quiet_models, say, warn
+from weaver.engines.probe import probe
 from weaver.errors import WeaverError
 from weaver.inputs import tokens
 from weaver.rag.passages import Folder
-from weaver.settings import Settings, load
+from weaver.settings import FORMAT_VERSION, Settings, load
 from weaver.sizing.config import read_config
 from weaver.sizing.fit import Fit, Shape, fit, read_shape
 from weaver.sizing.layers import BYTES, Layer
@@ -54,10 +57,30 @@ def size(
         _print(shape, dtype, found, estimated=weights_gb is None)
 
 
+def calibrate(
+    engine: options.EngineName = "embedded",
+    model: options.Model = None,
+    vllm_options: options.VllmOptions = None,
+) -> None:
+    """Time a few requests on an idle engine, and print the cost model's settings as TOML."""
+    quiet_models()
+    with closing(options.open_engine(engine, model, vllm_options)) as opened:
+        warn(f"Timing {opened.model}")
+        prices = probe(opened)
+    shape = {"cache_tokens": opened.cache_tokens, "block_size": opened.block_size}
+    shape["window_tokens"] = opened.window
+    say(_as_toml({"version": FORMAT_VERSION, **shape, **prices.settings}))
+
+
+def _as_toml(numbers: Mapping[str, float | None]) -> str:
+    return "\n".join(f"{name} = {value}" for name, value in numbers.items() if value is not None)
+
+
 def _print(shape: Shape, dtype: str, found: Fit, estimated: bool) -> None:
     layers = Counter(map(_described, shape.layers.elements()))
     say(f"Layers: {'; '.join(f'{n} {kind}' for kind, n in layers.most_common())}")
-    each, growth = found.kv_bytes_per_token, found.kv_growth_per_token
+    each = found.kv_bytes_per_token
+    growth = found.kv_growth_per_token
     later = f", and {growth:,} past the sliding window" * (growth != each)
     say(f"KV: {each:,} bytes a token{later} ({shape.attention} attention, {dtype})")
     scaled = f", with {shape.scaling} RoPE scaling" if shape.scaling else ""
@@ -71,7 +94,7 @@ def _print(shape: Shape, dtype: str, found: Fit, estimated: bool) -> None:
         mode = f"use --mode {found.mode}: " if found.mode else ""
         say(f"Corpus: about {found.corpus_tokens:,} tokens; {mode}{found.reason}")
     say("\n# Settings from the model's shape, for a GPU. `weaver calibrate` measures the prices.")
-    say(as_toml(found.settings))
+    say(_as_toml(found.settings))
 
 
 def _described(layer: Layer) -> str:
