@@ -19,7 +19,7 @@ from weaver.rag.passages import Folder
 
 _TITLES = {"retrieval": "retrieval order", "best": "weaver's order", "excerpts": "with excerpts"}
 _BASELINE, *_WOVEN = _TITLES
-_EXCERPTS = {"policy": "best", "excerpt": "auto", "bridge": 1}
+_EXCERPTS = {"policy": "best", "excerpt": "auto", "whole": 0, "bridge": 1}
 _SHOWN = 2
 
 
