@@ -40,9 +40,14 @@ def read(path: Path, warn: list[str]) -> Iterator[Logged]:
     if start is None or text[: start.end()].strip().count("\n") > 2 or not _FIELD.search(text):
         yield _checked(Logged(str(path), [("the prompt", text.strip("\n"))]))
         return
-    at, line, counted, others, decoder = start.end(), 1, 0, 0, json.JSONDecoder()
+    decoder = json.JSONDecoder()
+    at = start.end()
+    line = 1
+    counted = 0
+    has_warned = False
     while at < len(text):
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted, at)
+        counted = at
         place = f"{path}, line {line}"
         try:
             value, at = decoder.raw_decode(text, at)
@@ -55,7 +60,8 @@ def read(path: Path, warn: list[str]) -> Iterator[Logged]:
                 raise WeaverError(f"{path}, line {wrong}: not valid JSON") from None
             warn.append(f"{place} is cut short, and was left out.")
             return
-        if not requests and (others := others + 1) == 1:
+        if not (requests or has_warned):
+            has_warned = True
             warn.append(f'{place} has no "messages" or "prompt". Such rows were left out.')
         for number, parts in enumerate(requests, 1):
             yield _checked(Logged(f"{path}, item {number}" if len(requests) > 1 else place, parts))

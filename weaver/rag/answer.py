@@ -15,6 +15,9 @@ from weaver.planner.excerpts import Trim
 from weaver.prompt import Prompt, PromptBuilder
 from weaver.settings import Settings, endpoints, load
 
+_QUESTION_TOKENS = 128
+_READY = "Ready?"
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
@@ -71,7 +74,8 @@ class Answerer:
         """Bridge if the settings say so: whoever asks may read all that the scope retrieved."""
         builder = self._uncut if whole else self._builder
         prompt = builder.build(items, question, scope=scope, max_tokens=self._room, allow=allow)
-        salt, start = self.weaver.cache_salt(scope), time.perf_counter()
+        salt = self.weaver.cache_salt(scope)
+        start = time.perf_counter()
         limit = max_tokens or self._max_tokens
         events = self._engine.stream(prompt.messages, max_tokens=limit, cache_salt=salt)
         pieces: list[str] = []
@@ -92,10 +96,6 @@ class Answerer:
         return Answer("".join(pieces), prompt, usage, time.perf_counter() - start)
 
 
-QUESTION_TOKENS = 128
-_READY = "Ready?"
-
-
 class Preloaded(Answerer):
     """Answers every question from all of the passages, which stay in their order."""
 
@@ -114,7 +114,7 @@ class Preloaded(Answerer):
         preload = getattr(engine, "preload", None)
         limits = {"window": engine.window, "cache": None if preload else engine.cache_tokens}
         for name, limit in limits.items():
-            if limit and size + QUESTION_TOKENS + self._max_tokens > limit:
+            if limit and size + _QUESTION_TOKENS + self._max_tokens > limit:
                 raise EngineError(
                     f"the corpus has {size:,} tokens, which leaves no room to ask and answer in the"
                     f" {name} of {limit:,}; use --mode hybrid or rag"

@@ -10,15 +10,12 @@ from typing import Any, NamedTuple
 
 from weaver.engines.protocol import Engine
 from weaver.rag.answer import Answer, Answerer
-from weaver.settings import Settings
 
-ARMS = ("retrieval", "best")
 UNAFFECTED: dict[str, Any] = {
     "pin": 0,
     "bridge": 0,
     "keep": 10**15,  # more than any request has; None would let the variable through
     "excerpt": 1,
-    "whole": Settings.model_fields["whole"].default,
     "scorer": "",
     "shadow": False,
     "holdout": 0,
@@ -64,7 +61,7 @@ class Comparison:
         """`more` gives the settings of further arms."""
         self._engine = engine
         self._run = secrets.token_hex(8)
-        arms: dict[str, dict[str, Any]] = {**{arm: {"policy": arm} for arm in ARMS}, **(more or {})}
+        arms = {"retrieval": {"policy": "retrieval"}, "best": {"policy": "best"}, **(more or {})}
         share = {"cache_tokens": engine.cache_tokens and engine.cache_tokens // len(arms)}
         self._arms = {
             arm: Answerer(engine, max_tokens, **UNAFFECTED | share | own)
@@ -78,7 +75,8 @@ class Comparison:
 
     def serve(self, question: str, items: Sequence[Any]) -> None:
         """Time one request's first token in each arm."""
-        arms, turn = list(self._arms), len(self.results["best"]) % len(self._arms)
+        arms = list(self._arms)
+        turn = len(self.results["best"]) % len(arms)
         for arm in arms[turn:] + arms[:turn]:
             start = time.perf_counter()
             answer = self._arms[arm].answer(items, question, scope=self._run + arm)

@@ -29,9 +29,11 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_BATCH = 64
+_SAMPLE = 5000
 
-def passage_key(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()
+_Track = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 def default_path(corpus: str) -> Path:
@@ -86,12 +88,6 @@ class VectorStore:
             ) from error
 
 
-DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-_BATCH, _SAMPLE = 64, 5000
-
-Track = Callable[[Sequence[Any]], Iterable[Any]]
-
-
 class Index:
     """Exact search by cosine. A passage is embedded once, for as long as its text stays."""
 
@@ -108,14 +104,14 @@ class Index:
         self._passages: list[Passage] = []
         self._index: Any = None
 
-    def sync(self, passages: list[Passage], track: Track = iter) -> list[str]:
+    def sync(self, passages: list[Passage], track: _Track = iter) -> list[str]:
         """Make the index hold just `passages`. Return the texts that it held and no longer does.
 
         `track` wraps the batches to embed, if there are any, as a progress bar does.
         """
         if passages == self._passages:
             return []
-        keys = [passage_key(passage.text) for passage in passages]
+        keys = [hashlib.sha256(passage.text.encode()).digest() for passage in passages]
         texts = {key: passage.text for key, passage in zip(keys, passages, strict=True)}
         vectors = self._store.load()
         # Texts of like length go together, which wastes least on padding.

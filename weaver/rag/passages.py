@@ -1,6 +1,5 @@
 """From a folder of text and Markdown to passages."""
 
-import logging
 import os
 import stat
 import unicodedata
@@ -11,11 +10,10 @@ from pathlib import Path
 from weaver.errors import WeaverError, require
 from weaver.inputs.tokens import estimate
 from weaver.support.encoding import EncodingError, read_text
+from weaver.support.faults import logger
 
-logger = logging.getLogger("weaver")
-
-MARKDOWN = (".md", ".markdown", ".mdx")
-SUFFIXES = (*MARKDOWN, ".txt", ".text", ".rst")
+_MARKDOWN = (".md", ".markdown", ".mdx")
+SUFFIXES = (*_MARKDOWN, ".txt", ".text", ".rst")
 MAX_FILE_BYTES = 32 << 20
 MAX_FILES = 100_000
 
@@ -34,19 +32,23 @@ def split(text: str, source: str) -> list[Passage]:
     """Cut at headings, paragraphs and sentences, the largest that fit."""
     splitters = require("semantic_text_splitter", "rag")
     kind = (
-        splitters.MarkdownSplitter if source.lower().endswith(MARKDOWN) else splitters.TextSplitter
+        splitters.MarkdownSplitter if source.lower().endswith(_MARKDOWN) else splitters.TextSplitter
     )
     text = unicodedata.normalize("NFC", text)
     size = _DENSE_PASSAGE if estimate(text) > len(text) / 2 else _PASSAGE
     pieces = kind(size).chunk_indices(text)
-    passages, line, counted, start = [], 1, 0, None
+    passages = []
+    line = 1
+    counted = 0
+    start = None
     for number, (offset, piece) in enumerate(pieces, 1):
         start = offset if start is None else start
         end = offset + len(piece)
         if end - start >= size // 8 or number == len(pieces):  # a heading joins what follows it
             line += text.count("\n", counted, start)
             passages.append(Passage(text[start:end], source, line))
-            counted, start = start, None
+            counted = start
+            start = None
     return passages
 
 

@@ -12,6 +12,7 @@ import httpx
 from weaver.errors import WeaverError, first_line
 from weaver.support.encoding import read_text
 
+MAX_BYTES = 8 << 20
 _DEFAULTS = {
     "gemma3_text": {
         "num_attention_heads": 8,
@@ -62,9 +63,6 @@ class Config:
         return [str(entry) for entry in value[:layers]]
 
 
-MAX_BYTES = 8 << 20
-
-
 def read_config(model: str) -> dict[str, Any]:
     path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) and not model.endswith(".json")
@@ -83,7 +81,8 @@ def _download(model: str) -> bytes:
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
     token = os.environ.get("HF_TOKEN", "").strip()
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    url, remedy = f"{hub}/{model}/resolve/main/config.json", "or give the path of its config.json"
+    url = f"{hub}/{model}/resolve/main/config.json"
+    remedy = "or give the path of its config.json"
     try:
         with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as reply:
             if not reply.is_success:

@@ -9,6 +9,14 @@ from typing import Any
 from weaver.sizing.config import Config
 from weaver.sizing.layers import BYTES, Layer, read_layers
 
+_USABLE = 0.9
+"""The share of a GPU's memory that is left for weights and KV, as vLLM has it by default."""
+_FLOPS_A_BYTE = 150
+"""About what a data-centre GPU computes in the time that it takes to read one byte."""
+_ASKING = 1024
+"""Tokens of instructions, question and answer, beside a preloaded corpus."""
+_POPULAR = 0.1
+"""Hybrid is worth trying if the cache holds this share of the corpus."""
 _UNGATED = (
     *("gpt2", "gpt_neox", "gptj", "opt", "falcon", "bloom", "phi"),
     *("gpt_bigcode", "starcoder2", "nemotron_h"),
@@ -47,7 +55,8 @@ class Shape:
 def read_shape(outer: Mapping[str, Any]) -> Shape:
     config = Config(outer)
     number, get = config.number, config.fields.get
-    layers, hidden = read_layers(config), number("hidden_size", "n_embd")
+    layers = read_layers(config)
+    hidden = number("hidden_size", "n_embd")
     apart = sum(layer.kind == "mlp" for layer in layers)  # else each layer has its own
     always, routed, chosen = _feed_forward(config, apart or len(layers), hidden)
     always += sum(layer.parameters for layer in layers if layer.kind != "mlp")
@@ -85,7 +94,8 @@ def _window(config: Config) -> tuple[int, str | None]:
     """Some kinds of RoPE scaling are counted in the config's window already, and some not."""
     window = config.number("max_position_embeddings", "n_positions", "seq_length")
     rope = config.table("rope_scaling", "rope_parameters")
-    kind, factor = str(rope.get("rope_type") or rope.get("type") or "default"), rope.get("factor")
+    kind = str(rope.get("rope_type") or rope.get("type") or "default")
+    factor = rope.get("factor")
     if kind == "default":
         return window, None
     if isinstance(factor, int | float) and 1 < factor < 1e6:
@@ -116,16 +126,6 @@ def _feed_forward(config: Config, layers: int, hidden: int) -> tuple[int, int, i
     return matrices * always, experts * routed, chosen * routed
 
 
-USABLE = 0.9
-"""The share of a GPU's memory that is left for weights and KV, as vLLM has it by default."""
-FLOPS_A_BYTE = 150
-"""About what a data-centre GPU computes in the time that it takes to read one byte."""
-ASKING = 1024
-"""Tokens of instructions, question and answer, beside a preloaded corpus."""
-POPULAR = 0.1
-"""Hybrid is worth trying if the cache holds this share of the corpus."""
-
-
 @dataclass(frozen=True, slots=True)
 class Fit:
     """`weaver size --json` prints these fields. None is a figure that needs another option."""
@@ -143,10 +143,11 @@ class Fit:
 
 
 def fit(shape: Shape, dtype: str, weights: int, gpu: int | None, corpus: int | None) -> Fit:
-    each, cache = shape.token_bytes(dtype), None
+    each = shape.token_bytes(dtype)
+    cache = None
     longest = shape.window
     if gpu is not None:
-        free = max(int(USABLE * gpu) - weights, 0)
+        free = max(int(_USABLE * gpu) - weights, 0)
         cache = free // max(each, 1)  # as many short prompts, which every layer holds whole
         lengths = range(1, shape.window + 1)
         longest = bisect_right(lengths, free, key=lambda n: shape.kv_bytes(n, dtype))
@@ -157,20 +158,21 @@ def fit(shape: Shape, dtype: str, weights: int, gpu: int | None, corpus: int | N
         "window_tokens": shape.window,
         "attention_tokens": max(round(shape.active / (2 * max(width, 1))), 1),
         "cached_price": 0.0,
-        "decode_price": round(each * FLOPS_A_BYTE / (2 * shape.active), 6),
+        "decode_price": round(each * _FLOPS_A_BYTE / (2 * shape.active), 6),
     } | ({"cache_tokens": cache} if cache else {})
-    growth, whole = shape.growth_bytes(dtype), shape.kv_bytes(shape.window, dtype)
+    growth = shape.growth_bytes(dtype)
+    whole = shape.kv_bytes(shape.window, dtype)
     return Fit(each, growth, shape.window, whole, weights, cache, corpus, mode, reason, settings)
 
 
 def _mode(corpus: int, window: int, longest: int, cache: int | None) -> tuple[str | None, str]:
     if cache == 0:
         return None, "the weights alone fill the GPU"
-    if corpus + ASKING <= longest:
+    if corpus + _ASKING <= longest:
         return "cag", "it fits in one prompt, so preload all of it"
-    cause = "the window" if corpus + ASKING > window else "the GPU"
+    cause = "the window" if corpus + _ASKING > window else "the GPU"
     if cache is None:  # then judge by the memory that one whole window needs
         cache = window
-    if cache >= POPULAR * corpus:
+    if cache >= _POPULAR * corpus:
         return "hybrid", f"it is too long for {cause}, but its popular part can stay in the cache"
     return "rag", f"it is too long for {cause}, and the cache holds under a tenth of it"
