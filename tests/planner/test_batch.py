@@ -9,7 +9,7 @@ from weaver import Chunk, Weaver
 from weaver.core import batch
 from weaver.core.request import Request
 from weaver.core.tree import Tree
-from weaver.replay.bounds import spanning_tree
+from weaver.replay.tally import spanning_tree
 
 LENGTHS = dict(zip("abcdefg", (0, 7, 16, 40, 96, 130, 200), strict=True))
 REQUESTS = st.lists(st.text("abcdefg", max_size=6), max_size=25)

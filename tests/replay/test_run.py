@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from eval.oracle_gap import planner_of
 from weaver.core.request import Request
 from weaver.replay import run
-from weaver.replay.report import Layout
+from weaver.replay.report import LayoutCost
 from weaver.replay.tally import Histogram, planner_for, serve
 from weaver.replay.trace import TraceRequest
 from weaver.settings import Settings
@@ -44,7 +44,7 @@ def test_the_three_layouts_worked_by_hand():
     layouts = run.replay(trace, Settings(), turn_tokens=80).layouts
 
     def layout(before, after, prompt):
-        return Layout(*(round(sum(each) / 3, 1) for each in (before, after, prompt)))
+        return LayoutCost(*(round(sum(each) / 3, 1) for each in (before, after, prompt)))
 
     # A message adds 5 tokens to the head's 64, a chunk's 96, a question's 48 or an answer's 32.
     assert layouts == {

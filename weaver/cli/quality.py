@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from pydantic import ValidationError
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -25,16 +24,17 @@ from weaver.errors import WeaverError
 from weaver.formats.providers import SALTED
 from weaver.inputs.tokens import estimate
 from weaver.quality import prompts, requests
-from weaver.quality.asking import Asking, Greedy, Reader, Result, Saved, Server, planted
+from weaver.quality.asking import Asking, BodySender, CaseResult, ChatSender, Saved, Sender, planted
 from weaver.quality.prompts import Case, Sample
-from weaver.quality.verdict import STATUS, UNTESTED, Report, Worse, report
+from weaver.quality.verdict import STATUS, UNTESTED, QualityReport, Worse, report
 from weaver.replay.readers import Notes
+from weaver.replay.recording import completed
 from weaver.replay.trace import Trace
 from weaver.rewrite.bridging import allowed_bridge
 from weaver.rewrite.judging import Judge
 from weaver.settings import ProxySettings, Settings, load
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _TEMPLATE_TOKENS = 64
 _HOPELESS = 5
@@ -102,19 +102,20 @@ def quality(
         raise WeaverError("--parallel needs a server or a hosted API")
     saved = Saved(resume)
     notes = Notes()
-    results: list[Result] = []
+    results: list[CaseResult] = []
     with ExitStack() as stack:
         path = _spooled(stack, trace) if str(trace) == "-" or trace.is_fifo() else trace
         is_described = corpus or any(options.paths_of(given).values())
         served = None if is_described else requests.served_with(path)
         if served is None:
-            reader, sample = _of_questions(stack, path, settings, named, notes, given)
+            sender, sample = _of_questions(stack, path, settings, named, notes, given)
         else:
-            reader, sample = _of_requests(stack, path, _beside(settings, served), notes, given)
+            settings = completed(settings, served, *served.model_fields_set)
+            sender, sample = _of_requests(stack, path, settings, notes, given)
         for note in notes:
             warn(note)
         try:
-            _ask(Asking(reader, named, saved), sample.cases, parallel, results)
+            _ask(Asking(sender, named, saved), sample.cases, parallel, results)
         except BaseException:  # a run that is interrupted still reports what it has
             if results:
                 _print(report(sample, results, UNTESTED, margin / 100, worst), as_json)
@@ -136,30 +137,20 @@ def _spooled(stack: ExitStack, pipe: Path) -> Path:
     return path
 
 
-def _beside(settings: ProxySettings, served: Mapping[str, Any]) -> ProxySettings:
-    """What is not set is as it was in the shadow run."""
-    try:
-        recorded = ProxySettings.model_validate(served)
-    except ValidationError:
-        raise WeaverError("the settings that the trace has recorded are damaged") from None
-    names = served.keys() - settings.model_fields_set
-    return settings.but(**{name: getattr(recorded, name) for name in names})
-
-
 def _of_requests(
     stack: ExitStack, path: Path, settings: ProxySettings, notes: Notes, given: Mapping[str, Any]
-) -> tuple[Reader, Sample]:
+) -> tuple[Sender, Sample]:
     url = given["engine"]
     if "://" not in url:
         raise WeaverError("--engine should be a server's URL, since the file has whole requests")
     takes_salt = False
     with suppress(EngineError), closing(discover(url, given["model"])) as server:
         takes_salt = server.kind in SALTED
-    reader = stack.enter_context(closing(Server(url, takes_salt)))
+    sender = stack.enter_context(closing(BodySender(url, takes_salt)))
     model = {"model": given["model"]} if given["model"] else {}
     rows = (row._replace(body=row.body | model) for row in _planning(requests.read(path, notes)))
     own = settings.but(engine=url, bridge=allowed_bridge(settings))
-    return reader, requests.rewritten(rows, own, given["questions"], notes)
+    return sender, requests.rewritten(rows, own, given["questions"], notes)
 
 
 def _of_questions(
@@ -169,7 +160,7 @@ def _of_questions(
     judge: Judge,
     notes: Notes,
     given: Mapping[str, Any],
-) -> tuple[Reader, Sample]:
+) -> tuple[Sender, Sample]:
     paths = options.paths_of(given)
     plain = Settings(tokenizer=estimate)
     rows = _planning(Trace(path, given["corpus"], plain, notes=notes, paths=paths, with_texts=True))
@@ -183,26 +174,26 @@ def _of_questions(
 
     engine = opened(given["model"])
     instructions = prompts.INSTRUCTIONS if given["instructions"] is None else given["instructions"]
-    reader = Greedy(engine, given["max_tokens"], opened(judge.model) if judge.model else engine)
+    sender = ChatSender(engine, given["max_tokens"], opened(judge.model) if judge.model else engine)
     if settings.moves or settings.shortens:
         keeps = settings.shortens and settings.layout != "append_only"
         chats = requests.made_of(prompts.with_texts(rows), instructions, keeps)
         sizes = engine.cache_tokens, engine.block_size, engine.window
         own = settings.informed(*sizes, **engine.layers)
         own = own.but(engine="", tag=("doc",), split=(), public_documents=True)
-        return reader, requests.rewritten(chats, own, given["questions"], notes)
+        return sender, requests.rewritten(chats, own, given["questions"], notes)
     room = engine.window and max(engine.window - given["max_tokens"] - _TEMPLATE_TOKENS, 0)
     arms = prompts.with_and_without(settings, engine)
     asked = prompts.build(rows, arms, given["questions"], instructions, room)
-    return reader, prompts.sample_of(asked)
+    return sender, prompts.sample_of(asked)
 
 
-def _planning(rows: Iterable[T]) -> Iterable[T]:
+def _planning(rows: Iterable[_T]) -> Iterable[_T]:
     with progress(transient=True) as bar:
         yield from bar.track(rows, description="Planning")
 
 
-def _ask(asking: Asking, cases: Sequence[Case], parallel: int, results: list[Result]) -> None:
+def _ask(asking: Asking, cases: Sequence[Case], parallel: int, results: list[CaseResult]) -> None:
     if not cases:
         return
     answers, judged = asking.calls(cases)
@@ -214,7 +205,7 @@ def _ask(asking: Asking, cases: Sequence[Case], parallel: int, results: list[Res
     with progress() as bar, closing(asking.results(cases, parallel)) as outcomes:
         task = bar.add_task("Checking", total=len(cases))
         for done, (case, outcome) in enumerate(zip(cases, outcomes, strict=True), 1):
-            if isinstance(outcome, Result):
+            if isinstance(outcome, CaseResult):
                 results.append(outcome)
             elif not results and refused + 1 == min(_HOPELESS, len(cases)):
                 raise outcome
@@ -226,7 +217,7 @@ def _ask(asking: Asking, cases: Sequence[Case], parallel: int, results: list[Res
                 warn(f"Checked {done:,} of {len(cases):,}")
 
 
-def _print(found: Report, as_json: bool) -> None:
+def _print(found: QualityReport, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(found)))
         return

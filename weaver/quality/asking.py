@@ -25,6 +25,7 @@ from weaver.rewrite.checks import Scores, Send, Trial
 from weaver.rewrite.judging import PLANTS, Hearing, Judge, Said
 
 _HEADER = b'{"weaver_answers": 1}\n'
+_REFUSED = 400, 413, 422
 
 
 def key_of(reader: str, texts: Iterable[str]) -> str:
@@ -34,6 +35,8 @@ def key_of(reader: str, texts: Iterable[str]) -> str:
 
 
 class Saved:
+    """The replies so far, by their keys, and the file that lets a run go on later."""
+
     def __init__(self, path: Path | None) -> None:
         self.known = _load(path) if path else {}
         self._path = path
@@ -67,10 +70,9 @@ def _load(path: Path) -> dict[str, str]:
     return known
 
 
-_REFUSED = 400, 413, 422
+class Sender(Protocol):
+    """The way to the engine."""
 
-
-class Reader(Protocol):
     def key(self, wire: WireFormat, body: Json) -> str: ...
 
     def ask(self, wire: WireFormat, body: Json) -> str:
@@ -79,7 +81,7 @@ class Reader(Protocol):
     def reply(self, saved: str) -> Json: ...
 
 
-class Server(Connection):
+class BodySender(Connection):
     """Takes requests as they are, on their own routes."""
 
     def __init__(self, url: str, takes_salt: bool) -> None:
@@ -109,7 +111,7 @@ class Server(Connection):
         return client
 
 
-class Greedy:
+class ChatSender:
     """Takes a chat's messages, for any kind of engine. `judging` has the model of a named judge."""
 
     def __init__(self, engine: Engine, max_tokens: int, judging: Engine) -> None:
@@ -133,7 +135,7 @@ class Greedy:
         return self._judging if "model" in body else self._engine
 
 
-class Result(NamedTuple):
+class CaseResult(NamedTuple):
     case: Case
     before: Said
     after: Said
@@ -142,8 +144,10 @@ class Result(NamedTuple):
 
 
 class Asking:
-    def __init__(self, reader: Reader, judge: Judge, saved: Saved) -> None:
-        self._reader = reader
+    """Runs the checks, and asks only what is not saved."""
+
+    def __init__(self, sender: Sender, judge: Judge, saved: Saved) -> None:
+        self._sender = sender
         self._judge = judge
         self._saved = saved
 
@@ -162,7 +166,7 @@ class Asking:
 
     def results(
         self, cases: Sequence[Case], parallel: int
-    ) -> Generator[Result | EngineError, None, None]:
+    ) -> Generator[CaseResult | EngineError, None, None]:
         """Yield, in order, each result, or the error with which the engine refused a prompt."""
         if parallel == 1:  # in this thread, where Ctrl-C can stop it
             yield from map(self._result, cases)
@@ -170,35 +174,35 @@ class Asking:
         with ThreadPoolExecutor(parallel) as pool:
             yield from pool.map(self._result, cases)
 
-    def _result(self, case: Case) -> Result | EngineError:
+    def _result(self, case: Case) -> CaseResult | EngineError:
         try:
-            trial = Trial(case.check, self._sender(case.check.wire), self._judge)
+            trial = Trial(case.check, self._send_once(case.check.wire), self._judge)
             scores = _by_correct(trial, case.correct) if case.correct else trial.scores()
         except EngineError as error:
             if error.status not in _REFUSED:
                 raise
             return error
-        return Result(case, trial.original, trial.rewritten, scores, trial.hearing)
+        return CaseResult(case, trial.original, trial.rewritten, scores, trial.hearing)
 
-    def _sender(self, wire: WireFormat) -> Send:
+    def _send_once(self, wire: WireFormat) -> Send:
         times = Counter[str]()
 
         def send(body: Json) -> Json:
             key = self._key(wire, body, times)
             if key not in self._saved.known:
-                self._saved.keep({key: self._reader.ask(wire, body)})
-            return self._reader.reply(self._saved.known[key])
+                self._saved.keep({key: self._sender.ask(wire, body)})
+            return self._sender.reply(self._saved.known[key])
 
         return send
 
     def _key(self, wire: WireFormat, body: Json, times: Counter[str]) -> str:
         """A control in which nothing could be swapped is the same request, sampled again."""
-        key = self._reader.key(wire, body)
+        key = self._sender.key(wire, body)
         times[key] += 1
         return key if times[key] == 1 else f"{key} again"
 
 
-def planted(results: Sequence[Result]) -> tuple[int, int] | None:
+def planted(results: Sequence[CaseResult]) -> tuple[int, int] | None:
     """Return how many planted differences the judge sees, and of how many; or None if correct
     answers have decided all without it.
     """

@@ -3,12 +3,13 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
+from pydantic import ValidationError
 
 from weaver.adapters.hosting import new_rewriter
 from weaver.errors import WeaverError
@@ -19,11 +20,11 @@ from weaver.inputs.tokens import estimate
 from weaver.quality.prompts import Case, Sample, correct_answers
 from weaver.replay.readers import Notes, fields, written_rows
 from weaver.replay.readers.forms import Form
+from weaver.replay.recording import recorded_settings
 from weaver.replay.report import share_saved
 from weaver.replay.trace import TraceRequest
 from weaver.rewrite.advice import REASONS
 from weaver.rewrite.exchange import Exchange
-from weaver.rewrite.outline import ENGINE, OPTIONS
 from weaver.rewrite.tenants import Caller
 from weaver.settings import ProxySettings
 
@@ -47,7 +48,7 @@ _TURNS = 8
 """In a chat that is made of a file's questions."""
 
 
-class Recorded(NamedTuple):
+class LoggedRequest(NamedTuple):
     id: Any
     wire: WireFormat
     body: Json
@@ -55,29 +56,32 @@ class Recorded(NamedTuple):
     correct: tuple[str, ...] = ()
 
 
-def served_with(path: Path) -> dict[str, Any] | None:
+def served_with(path: Path) -> ProxySettings | None:
     """Return the settings with which a file's requests were recorded, or None if it has none.
 
     One that cannot be read is left to the reader of questions, which knows more forms.
     """
-    with suppress(WeaverError):
-        for _, row in islice(written_rows(path, Notes(), Form()), _GLANCE):
-            if _body(row) is not None:
-                served = row.get("served") if "weaver_format" in row else None
-                served = served if isinstance(served, dict) else {}
-                return {name: served[name] for name in served if name in OPTIONS + ENGINE}
-    return None
+    try:
+        rows = (row for _, row in islice(written_rows(path, Notes(), Form()), _GLANCE))
+        row = next(filter(_body, rows))
+    except (WeaverError, StopIteration):
+        return None
+    served = row.get("served") if "weaver_format" in row else None
+    try:
+        return recorded_settings(served if isinstance(served, dict) else {})
+    except ValidationError:
+        raise WeaverError("the settings that the trace has recorded are damaged") from None
 
 
-def read(path: Path, notes: Notes) -> Iterator[Recorded]:
+def read(path: Path, notes: Notes) -> Iterator[LoggedRequest]:
     for number, (place, row) in enumerate(written_rows(path, notes, Form()), 1):
         body = _body(row)
         if body is None and "weaver_format" not in row:
             raise WeaverError(f"{place}: it has no request with `messages`, `input` or `prompt`")
-        url = row.get("url")
         if body is None:
             notes.add("bare", f"{place} was recorded without its request, and is left out")
             continue
+        url = row.get("url")
         wire = format_at(url.partition("?")[0]) if isinstance(url, str) else _wire_of(body, row)
         if wire is None:
             notes.add("route", f"{place} is for a route that weaver does not rewrite")
@@ -86,17 +90,22 @@ def read(path: Path, notes: Notes) -> Iterator[Recorded]:
         truths = fields.first(fields.named(row), (*fields.TRUTHS, "answers"))
         if body is row:
             body = {name: row[name] for name in row if fields.plain(name) not in _BESIDE}
-        yield Recorded(id_, wire, body, str(row.get("caller", "")), correct_answers(truths, id_))
+        yield LoggedRequest(
+            id_, wire, body, str(row.get("caller", "")), correct_answers(truths, id_)
+        )
 
 
-def made_of(rows: Iterable[TraceRequest], instructions: str, keeps: bool) -> Iterator[Recorded]:
+def made_of(
+    rows: Iterable[TraceRequest], instructions: str, keeps: bool
+) -> Iterator[LoggedRequest]:
     """Write questions as a chat application would, with each one before its `<doc>` chunks.
 
     A session's earlier turns are the history, which `keeps` their chunks or drops them.
     """
     histories = LRUCache[object, list[Json]](10_000)
     for number, row in enumerate(rows):
-        query, texts = row.request.query, row.request.texts
+        query = row.request.query
+        texts = row.request.texts
         correct = correct_answers(row.answers, row.id)
         session = row.request.context, row.session or number
         history = histories.get(session, [])
@@ -106,14 +115,16 @@ def made_of(rows: Iterable[TraceRequest], instructions: str, keeps: bool) -> Ite
         longer = [*history, _said("user", asking if keeps else query), answer]
         histories[session] = longer if len(longer) < 2 * _TURNS else []
         body = {"messages": messages, "user": str(session[1])}
-        yield Recorded(row.id, _WIRES["chat"], body, repr(row.request.context), correct)
+        yield LoggedRequest(row.id, _WIRES["chat"], body, repr(row.request.context), correct)
 
 
-def rewritten(rows: Iterable[Recorded], settings: ProxySettings, last: int, notes: Notes) -> Sample:
+def rewritten(
+    rows: Iterable[LoggedRequest], settings: ProxySettings, last: int, notes: Notes
+) -> Sample:
     """All rows warm the cache model and teach `auto`. The `last` ones are to be checked."""
     # Lengths that a server counts in the background would make each run plan otherwise.
     own = settings.but(**_OFFLINE, tokenizer=settings.tokenizer or estimate)
-    latest = deque[tuple[Recorded, Exchange]](maxlen=last)
+    latest = deque[tuple[LoggedRequest, Exchange]](maxlen=last)
     chats = _Chats()
     with closing(new_rewriter(own)) as rewriter:
         for row in rows:
@@ -147,11 +158,11 @@ class _Chats:
     def __init__(self) -> None:
         self._open = defaultdict[object, deque[Exchange]](lambda: deque(maxlen=256))
 
-    def add(self, row: Recorded, exchange: Exchange) -> None:
+    def add(self, row: LoggedRequest, exchange: Exchange) -> None:
         if exchange.outgoing and exchange.outgoing.keeps and exchange.came:
             self._open[_chat(row, _words(exchange.came, "assistant"))].append(exchange)
 
-    def answer(self, row: Recorded, came: Transcript | None) -> None:
+    def answer(self, row: LoggedRequest, came: Transcript | None) -> None:
         answers = _words(came, "assistant") if came else []
         questions = _words(came, "user")[:-1] if came else []
         if not (answers and questions):
@@ -167,7 +178,7 @@ class _Chats:
             self._open[chat] = waiting
 
 
-def _chat(row: Recorded, answers: list[str]) -> object:
+def _chat(row: LoggedRequest, answers: list[str]) -> object:
     return row.caller, reader_of(row.body), *answers
 
 

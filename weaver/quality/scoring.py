@@ -62,7 +62,8 @@ def paired(pairs: Sequence[tuple[float, float]]) -> Paired | None:
     """
     if not pairs:
         return None
-    differences, size = [after - before for before, after in pairs], len(pairs) + 2
+    differences = [after - before for before, after in pairs]
+    size = len(pairs) + 2
     middle = sum(differences) / size
     half = 1.96 * math.sqrt(((sum(d * d for d in differences) + 2) / size - middle**2) / size)
     before, after = map(fmean, zip(*pairs, strict=True))

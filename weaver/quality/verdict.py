@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from weaver.quality.asking import Result
+from weaver.quality.asking import CaseResult
 from weaver.quality.prompts import Sample
 from weaver.quality.scoring import Paired, exact_match, f1, paired
 from weaver.rewrite.checks import MARGIN, Scores
@@ -31,7 +31,7 @@ class Worse:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class QualityReport:
     """`--json` prints these fields."""
 
     verdict: Name
@@ -52,18 +52,18 @@ class Report:
 
 def report(
     sample: Sample,
-    results: Sequence[Result],
+    results: Sequence[CaseResult],
     planted: tuple[int, int] | None,
     margin: float,
     worst: int,
-) -> Report:
+) -> QualityReport:
     scores = [each.scores for each in results]
     judged = [each for each in scores if each.loss is not None]
     if sample.cases:
         name, reason = decide(scores, planted, margin, sample.requests / len(sample.cases))
     else:
         name, reason = "too_few", "Too few to tell: these settings changed none of the prompts."
-    return Report(
+    return QualityReport(
         name,
         reason,
         sample.requests,
@@ -92,7 +92,8 @@ def decide(
     unjudged = sum(each.loss is None for each in scores)
     if judged is None or at_worst is None:
         return "too_few", "Too few to tell: no answer could be judged."
-    least, most = -judged.high, -at_worst.low
+    least = -judged.high
+    most = -at_worst.low
     if least > min(MARGIN, margin) and -judged.low > margin:
         span = f"{100 * least:.0f} to {-100 * judged.low:.0f}"
         return "harm", f"Harm: {span} more answers in 100 fail with these settings."
@@ -129,13 +130,13 @@ def _passed(scores: Sequence[Scores]) -> Paired | None:
 
 
 def _by_words(
-    results: Sequence[Result], score: Callable[[str, Sequence[str]], float]
+    results: Sequence[CaseResult], score: Callable[[str, Sequence[str]], float]
 ) -> Paired | None:
     known = [(each, each.case.correct) for each in results if each.case.correct]
     return paired([(score(str(r.before), right), score(str(r.after), right)) for r, right in known])
 
 
-def _worst(results: Sequence[Result]) -> list[Worse]:
+def _worst(results: Sequence[CaseResult]) -> list[Worse]:
     """Those that failed where the control passed come first, and then the undecided ones."""
     failed = [r for r in results if r.scores.after is not True and r.before != r.after]
     failed = [r for r in failed if r.scores.before is not False]

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from weaver.core.cuts import without_spares
-from weaver.prompt import Layout as BuilderLayout
+from weaver.prompt import Layout
 from weaver.replay import shapes
 from weaver.replay.recording import Recording
 from weaver.replay.rehearsal import Rehearsal, Tokens, answers_to
-from weaver.replay.report import Forecast, Layout, Step, share_saved
+from weaver.replay.report import Forecast, LayoutCost, Step, share_saved
 from weaver.replay.tally import Tally, as_retrieved, planner_for
 from weaver.replay.trace import TraceRequest
 from weaver.rewrite.finders.finder import MAX_DOCUMENTS
@@ -20,11 +20,13 @@ from weaver.settings import Settings
 Options = dict[str, Any]
 Advance = Callable[[int], object]
 
-EXCERPT, KEPT = "auto", 0.6
-"""What is tried where `excerpt` and `keep` are not set. The second is a share of the chunks."""
-MARGIN = 0.01
+_KEPT = 0.6
+"""The share of the chunks that is tried where `keep` is not set."""
+_MARGIN = 0.01
 """A step that changes prompts more must save so much more."""
-SAMPLE_REQUESTS, SAMPLE_TOKENS, SAMPLE_CHUNKS = 1500, 6_000_000, 40_000
+SAMPLE_REQUESTS = 1500
+_SAMPLE_TOKENS = 6_000_000
+_SAMPLE_CHUNKS = 40_000
 """Of a trace that has no layouts."""
 
 _EXACT: dict[str, Options] = {
@@ -37,14 +39,15 @@ _APPENDING: Options = {"layout": "append_only", "references": True}
 """It sends documents again, so it is recommended only to those who have set it."""
 
 
-class Sample(list[TraceRequest]):
+class TraceStart(list[TraceRequest]):
     """The start of a trace, with its texts."""
 
     def taken_from(self, rows: Iterable[TraceRequest]) -> Iterator[TraceRequest]:
         tokens = chunks = 0
         for row in rows:
-            tokens, chunks = tokens + row.request.prompt_tokens, chunks + len(row.chunks)
-            fits = tokens <= SAMPLE_TOKENS and chunks <= SAMPLE_CHUNKS
+            tokens += row.request.prompt_tokens
+            chunks += len(row.chunks)
+            fits = tokens <= _SAMPLE_TOKENS and chunks <= _SAMPLE_CHUNKS
             if fits and len(self) < SAMPLE_REQUESTS and len(row.chunks) <= MAX_DOCUMENTS:
                 self.append(row)
             yield row
@@ -73,14 +76,14 @@ def recorded(recording: Recording, settings: Settings, advance: Advance) -> Fore
     if answers_to(recording.sample):
         steps["append_only"] = step(_APPENDING)
         chosen = "append_only" if served.layout == "append_only" else chosen
-    exact, has_text = steps[chosen].options, recording.has_text
-    for name, (options, asked) in _lossy(settings, recording.sizes, has_text).items():
+    exact = steps[chosen].options
+    for name, (options, asked) in _lossy(settings, recording.sizes, recording.has_text).items():
         steps[name] = step(exact | options)
         chosen = name if asked else chosen
-    return replace(_forecast(True, count, before, steps, chosen), fitted=recording.is_fitted)
+    return _forecast(True, count, before, steps, chosen, fitted=recording.is_fitted)
 
 
-def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advance) -> Forecast:
+def assumed(sample: TraceStart, settings: Settings, turn_tokens: int, advance: Advance) -> Forecast:
     """The chunks are taken to come first. Items past `keep` are not sent today."""
     requests = [row.request for row in sample]
 
@@ -91,8 +94,10 @@ def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advan
         return Tokens(tally.computed.sum(), tally.prompt)
 
     plain = settings.but(keep=None, excerpt=1)
-    before, count = cost(as_retrieved(plain), settings.keep), len(sample)
-    steps, chosen = {"order": _step({}, before, cost(plain, settings.keep), count)}, "order"
+    before = cost(as_retrieved(plain), settings.keep)
+    count = len(sample)
+    chosen = "order"
+    steps = {chosen: _step({}, before, cost(plain, settings.keep), count)}
     sizes = Counter(len(request.keys) for request in requests)
     has_text = sum(bool(each.query) and all(each.texts) for each in requests) > count / 2
     for name, (options, asked) in _lossy(settings, sizes, has_text).items():
@@ -101,7 +106,7 @@ def assumed(sample: Sample, settings: Settings, turn_tokens: int, advance: Advan
     wanted = [replace(row, request=without_spares(row.request, settings.keep)) for row in sample]
     names = [name for name in shapes.SHAPES if name != "chat" or shapes.has_conversations(sample)]
     others = {name: _shape(wanted, name, settings, turn_tokens, advance) for name in names}
-    return replace(_forecast(False, count, before, steps, chosen), other_layouts=others)
+    return _forecast(False, count, before, steps, chosen, other_layouts=others)
 
 
 def _shape(
@@ -109,7 +114,8 @@ def _shape(
 ) -> dict[str, Step]:
     calls = [*shapes.requests(rows, shape, turn_tokens, settings.window_tokens)]
     rehearsal = Rehearsal(calls, settings, advance)
-    before, moved = rehearsal.as_sent(), "layout_references" if shape == "agent" else "layout"
+    before = rehearsal.as_sent()
+    moved = "layout_references" if shape == "agent" else "layout"
     # Only a chat has prompts in which no new question precedes the chunks.
     costs = {"order": rehearsal.woven() if shape == "chat" else before}
     costs[moved] = rehearsal.woven(**_EXACT[moved])
@@ -121,15 +127,17 @@ def _shape(
 
 def builder_layouts(
     rows: list[TraceRequest], settings: Settings, turn_tokens: int, advance: Advance
-) -> dict[str, Layout]:
+) -> dict[str, LayoutCost]:
     """Return what each of the prompt builder's layouts would cost, if there are conversations."""
-    layouts = {}
     rows = rows[:SAMPLE_REQUESTS]
-    for name in get_args(BuilderLayout) if shapes.has_conversations(rows) else ():
+    if not shapes.has_conversations(rows):
+        return {}
+    layouts = {}
+    for name in get_args(Layout):
         requests = [*shapes.requests(rows, name, turn_tokens, settings.window_tokens)]
         rehearsal = Rehearsal(requests, settings, advance)
         totals = rehearsal.as_sent().computed, *rehearsal.woven()
-        layouts[name] = Layout(*(round(total / len(rows), 1) for total in totals))
+        layouts[name] = LayoutCost(*(round(total / len(rows), 1) for total in totals))
     return layouts
 
 
@@ -141,16 +149,16 @@ def _lossy(
     steps: dict[str, tuple[Options, bool]] = {}
     kept: Options = {} if settings.keep is None else {"keep": settings.keep}
     if kept or usual > 2:
-        steps["spares"] = kept or {"keep": math.ceil(KEPT * usual)}, bool(kept)
+        steps["spares"] = kept or {"keep": math.ceil(_KEPT * usual)}, bool(kept)
     if has_text and sizes:
         asked = settings.cuts
-        steps["excerpts"] = kept | {"excerpt": settings.excerpt if asked else EXCERPT}, asked
+        steps["excerpts"] = kept | {"excerpt": settings.excerpt if asked else "auto"}, asked
     return steps
 
 
 def _simplest(steps: dict[str, Step], first: str) -> str:
     """The steps run from the fewest changes to the most. What is set already goes `first`."""
-    enough = max(step.saving for step in steps.values()) - MARGIN
+    enough = max(step.saving for step in steps.values()) - _MARGIN
     return next(name for name in (first, *steps) if steps[name].saving > enough)
 
 
@@ -158,7 +166,7 @@ def _acting(steps: dict[str, Step], as_set: str) -> str:
     """`auto` takes a step only where that pays, so credit the fewest that give its saving."""
     taken = steps[as_set]
     allowed = (name for name in steps if steps[name].options.items() <= taken.options.items())
-    return next(name for name in allowed if abs(steps[name].saving - taken.saving) < MARGIN)
+    return next(name for name in allowed if abs(steps[name].saving - taken.saving) < _MARGIN)
 
 
 def _step(options: Options, before: Tokens, after: Tokens, count: int) -> Step:
@@ -168,7 +176,7 @@ def _step(options: Options, before: Tokens, after: Tokens, count: int) -> Step:
 
 
 def _forecast(
-    recorded: bool, count: int, before: Tokens, steps: dict[str, Step], chosen: str
+    recorded: bool, count: int, before: Tokens, steps: dict[str, Step], chosen: str, **more: Any
 ) -> Forecast:
     computed = round(before.computed / count, 1)
-    return Forecast(recorded, count, computed, steps, chosen, steps[chosen].saving)
+    return Forecast(recorded, count, computed, steps, chosen, steps[chosen].saving, **more)

@@ -32,6 +32,23 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { text-align: right; padding: .3rem .6rem; border-bottom: 1px solid #ddd }
 tr > :first-child { text-align: left } .chosen { font-weight: 600 }
 """
+_COLOURS = {
+    "retrieval": "#777777",
+    "sorted": "#cc79a7",
+    "greedy": "#e69f00",
+    "best": "#0072b2",
+    "oracle": "#56b4e9",
+    "unbridged": "#332288",
+    "uncut": "#882255",
+    "batch": "#009e73",
+}
+_PLOT_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
 
 
 def page(report: Report, name: str) -> str:
@@ -52,7 +69,7 @@ def page(report: Report, name: str) -> str:
         _each("p", [summary(report)]),
         f"<ul>{_each('li', report.notes)}</ul>" if report.notes else "",
     ]
-    for heading, svg in plots(report):
+    for heading, svg in _plots(report):
         label = escape(heading)
         parts.append(f'<h3>{label}</h3><div class="scroll" role="img" aria-label="{label}">')
         parts.append(f"{svg}</div>")
@@ -80,26 +97,7 @@ def _text(text: str) -> str:
     return re.sub("`([^`]+)`", r"<code>\1</code>", whole)
 
 
-_COLOURS = {
-    "retrieval": "#777777",
-    "sorted": "#cc79a7",
-    "greedy": "#e69f00",
-    "best": "#0072b2",
-    "oracle": "#56b4e9",
-    "unbridged": "#332288",
-    "uncut": "#882255",
-    "batch": "#009e73",
-}
-_PLOT_STYLE: Any = {
-    "svg.fonttype": "none",
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-}
-
-
-def plots(report: Report) -> Iterator[tuple[str, str]]:
+def _plots(report: Report) -> Iterator[tuple[str, str]]:
     """Yield each plot's title and its SVG element."""
     for title, draw in (
         ("Saving by policy, beside the ceilings", _policies),
@@ -131,9 +129,9 @@ def _policies(axes: Axes, report: Report) -> None:
 
 
 def _sizes(axes: Axes, report: Report) -> None:
-    sizes, colour = [size.cache_tokens for size in report.sweep], _COLOURS[report.policy]
+    sizes = [size.cache_tokens for size in report.sweep]
     savings = [size.saving for size in report.sweep]
-    axes.plot(sizes, savings, "o-", color=colour, label=report.policy)
+    axes.plot(sizes, savings, "o-", color=_COLOURS[report.policy], label=report.policy)
     label = "assumed size" if report.settings.cache_from == "default" else "your cache"
     axes.axvline(report.settings.cache_tokens, color="#777777", ls=":", label=label)
     axes.set_xscale("log")

@@ -1,7 +1,8 @@
 """The transcripts that the proxy or the in-process client recorded."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -14,18 +15,20 @@ from weaver.rewrite.outline import ENGINE, OPTIONS, Outline, TurnRow
 from weaver.rewrite.rendering import MAX_CHARACTERS
 from weaver.rewrite.simulation import TokenFit, simulated
 from weaver.rewrite.templates import any_words
-from weaver.settings import ProxySettings
+from weaver.settings import ProxySettings, Settings
+
+_S = TypeVar("_S", bound=Settings)
 
 SAMPLE_REQUESTS = 10_000
 SAMPLE_CHARACTERS = 100_000_000
 """The start of the trace that is rehearsed. Each step rewrites all of it."""
 ENOUGH_REPORTS = 50
 """Of the engine's counts, for a forecast to follow them."""
-PASSES = {"off": "they have the header `X-Weaver: off`"} | {
+_PASSES = {"off": "they have the header `X-Weaver: off`"} | {
     name: REASONS[name] for name in REASONS if name not in ("no_chunks", "labels")
 }
 """Reasons to leave a request alone which no option removes, and a transcript does not show."""
-OBSTACLES = PASSES | LABELS_STAY
+OBSTACLES = _PASSES | LABELS_STAY
 
 
 class Recording:
@@ -71,7 +74,7 @@ class Recording:
             self.needs_relabel = True
             left = ""
         labels_stay = left if left in LABELS_STAY else ""
-        self.sample.append(Sent(came, row.caller, row.salted, labels_stay, left in PASSES))
+        self.sample.append(Sent(came, row.caller, row.salted, labels_stay, left in _PASSES))
         if left in OBSTACLES:
             self.left[left] += 1
         self._count(came)
@@ -80,8 +83,8 @@ class Recording:
         try:
             row = Outline.model_validate(fields)
             if not self.sample:
-                self.served = _settings(row.served)
-                self.told = _settings(row.told)
+                self.served = recorded_settings(row.served)
+                self.told = recorded_settings(row.told)
                 self.proxy = row.served.get("proxy") is True
                 self.hosted = row.hosted
                 self.replicas = row.replicas
@@ -107,7 +110,8 @@ class Recording:
         runs = dict(came.runs())
         if not runs:
             return
-        first, last = min(runs), max(runs)
+        first = min(runs)
+        last = max(runs)
         texts = [document.text for run in runs.values() for document in run.documents]
         self.repeats |= len(set(texts)) < len(texts)
         self.preceded |= any(turn.role == "user" for turn in came.turns[:first])
@@ -130,5 +134,12 @@ def _shape(turns: tuple[Turn, ...], index: int) -> str:
     return "in the middle of the user's message" if is_between else "before the question"
 
 
-def _settings(values: dict[str, Any]) -> ProxySettings:
+def recorded_settings(values: Mapping[str, Any]) -> ProxySettings:
+    """Take only those that weaver records, so that a trace names no store, file or function."""
     return ProxySettings.model_validate({k: v for k, v in values.items() if k in ENGINE + OPTIONS})
+
+
+def completed(settings: _S, recorded: Settings, *names: str) -> _S:
+    """What the user gives now beats what the trace recorded."""
+    missing = recorded.model_fields_set.intersection(names) - settings.model_fields_set
+    return settings.but(**{name: getattr(recorded, name) for name in missing})

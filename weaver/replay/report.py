@@ -45,7 +45,7 @@ class Size:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class LayoutCost:
     """Mean tokens a request."""
 
     computed_before: float
@@ -63,7 +63,7 @@ class Moment:
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class BillTerms:
     input_price: float
     cached_price: float
     write_price: float
@@ -78,7 +78,7 @@ class Bill:
     """A hosted API's charge for all of the prompts, in the currency of `input_price`."""
 
     provider: str
-    terms: Terms
+    terms: BillTerms
     no_caching: float
     mark_all: float | None
     retrieval: float
@@ -152,7 +152,7 @@ class Report:
     policies: dict[str, Outcome]
     ceilings: Ceilings
     sweep: list[Size]
-    layouts: dict[str, Layout]
+    layouts: dict[str, LayoutCost]
     warm_up: list[Moment]
     notes: list[str] = field(default_factory=list)
     bill: Bill | None = None

@@ -12,29 +12,34 @@ from weaver.core.policies import POLICIES, PolicyName
 from weaver.core.request import Request
 from weaver.engines.layers import other_flags
 from weaver.errors import WeaverError
-from weaver.replay import bounds, forecast, shapes, verdict
+from weaver.replay import forecast, shapes, verdict
 from weaver.replay.readers import Notes
-from weaver.replay.recording import Recording
+from weaver.replay.recording import Recording, completed
 from weaver.replay.report import Assumed, Ceilings, Forecast, Report, Size, share_saved
 from weaver.replay.tally import (
     Fleet,
     Histogram,
+    RecurrenceBound,
     Tally,
+    Timeline,
     as_retrieved,
     bill_of,
     marked_throughout,
     planner_for,
+    spanning_tree,
 )
-from weaver.replay.trace import Timeline, Trace, TraceRequest
+from weaver.replay.trace import Trace, TraceRequest
 from weaver.rewrite.outline import ENGINE
 from weaver.settings import Settings
 
-SAMPLE_REQUESTS, SAMPLE_CHUNKS = 20_000, 200_000
+SAMPLE_REQUESTS = 20_000
+SAMPLE_CHUNKS = 200_000
 """The start of the trace that is held in memory, for the figures that need all of it at once."""
-SWEEP = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
+_SWEEP = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 _STRETCH = 500
 """Requests that one tally serves before the next does, which keeps its tree in the CPU's cache."""
-_STRETCH_BYTES, _BYTES_A_CHUNK = 16 << 20, 150
+_BYTES_A_CHUNK = 150
+_STRETCH_BYTES = 16 << 20
 """Large requests end a stretch sooner."""
 
 
@@ -61,21 +66,19 @@ def replay(
         settings = settings.but(block_size=rules.step, replicas=())
     usual = _tally("retrieval", settings.cache_tokens, settings)
     fleet = Fleet(settings) if len(settings.replicas) > 1 else None
-    capacity, wanted = settings.cache_tokens, {"retrieval", chosen, "oracle", *policies}
-    tallies: dict[str, Tally] = {n: _tally(n, capacity, settings) for n in POLICIES if n in wanted}
-    if settings.bridge and "best" in tallies:
-        tallies["unbridged"] = _tally("best", capacity, settings.but(bridge=0))
-    if settings.cuts:
-        tallies["uncut"] = _tally(chosen, capacity, settings.but(excerpt=1))
+    capacity = settings.cache_tokens
+    tallies = _by_policy(settings, policies)
     baseline = tallies["retrieval"]
-    sizes = {max(round(capacity * factor), 1) for factor in SWEEP} - {capacity} if sweep else ()
+    sizes = {max(round(capacity * factor), 1) for factor in _SWEEP} - {capacity} if sweep else ()
     others = {n: (_tally("retrieval", n, settings), _tally(chosen, n, settings)) for n in sizes}
     flagged = {f: _tally(chosen, capacity, s) for f, s in other_flags(settings).items()}
 
-    timeline, recurrence = Timeline(), bounds.Recurrence()
+    timeline = Timeline()
+    recurrence = RecurrenceBound()
     sample: list[TraceRequest] = []
     everything: list[Request] = []
-    room, sample_cost = SAMPLE_CHUNKS, 0
+    room = SAMPLE_CHUNKS
+    sample_cost = 0
     for stretch in _stretches(trace):
         requests = [row.request for row in stretch]
         costs = {name: tally.run(requests) for name, tally in tallies.items()}
@@ -106,7 +109,8 @@ def replay(
     elif timeline.shuffled:
         told = "The trace is not in order of time, and was replayed as it stands; sort it first"
         notes.add("shuffled", told)
-    floor = bounds.spanning_tree([row.request for row in sample], settings.block_size)
+    sampled = [row.request for row in sample]
+    floor = spanning_tree(sampled, settings.block_size)
     foreseen = foresee(timeline.requests)
     layouts = {}
     if rules is None and not (foreseen and foreseen.recorded):  # how a history is laid out
@@ -131,25 +135,21 @@ def replay(
         bill=bill_of(settings, baseline, tallies[chosen], usual),
         forecast=foreseen,
     )
-    contexts = len({row.request.context for row in sample})
-    report.verdict, report.recommendation = verdict.recommend(report, contexts)
-    if report.verdict != "yes":  # the cause may be how the trace names its chunks
-        requests = [row.request for row in sample]
-        if doubt := verdict.ids_as_texts(requests):
-            report.recommendation.insert(0, f"Do not rely on these figures yet. {doubt}")
-        report.notes += filter(None, (doubt, verdict.unstable_ids(requests)))
+    verdict.conclude(report, sampled)
     return report
 
 
 def _stretches(trace: Iterable[TraceRequest]) -> Iterator[list[TraceRequest]]:
-    stretch, size = [], 0
+    stretch = []
+    size = 0
     for row in trace:
         stretch.append(row)
         size += sum(map(sys.getsizeof, row.request.texts))
         size += sum(map(sys.getsizeof, row.request.names)) + _BYTES_A_CHUNK * len(row.chunks)
         if len(stretch) == _STRETCH or size > _STRETCH_BYTES:
             yield stretch
-            stretch, size = [], 0
+            stretch = []
+            size = 0
     if stretch:
         yield stretch
 
@@ -171,13 +171,26 @@ def _assumed(settings: Settings, sample: list[TraceRequest], turn_tokens: int) -
     )
 
 
+def _by_policy(settings: Settings, others: Iterable[PolicyName]) -> dict[str, Tally]:
+    """Where the settings bridge or cut, there is also a tally without that step."""
+    capacity = settings.cache_tokens
+    wanted = {"retrieval", settings.policy, "oracle", *others}
+    tallies: dict[str, Tally] = {n: _tally(n, capacity, settings) for n in POLICIES if n in wanted}
+    if settings.bridge and "best" in tallies:
+        tallies["unbridged"] = _tally("best", capacity, settings.but(bridge=0))
+    if settings.cuts:
+        tallies["uncut"] = _tally(settings.policy, capacity, settings.but(excerpt=1))
+    return tallies
+
+
 def _tally(name: PolicyName, capacity: int, settings: Settings) -> Tally:
     settings = as_retrieved(settings) if name == "retrieval" else settings
     return Tally(planner_for(settings, policy=name, cache_tokens=capacity))
 
 
 def _batch(requests: list[Request], settings: Settings) -> Tally:
-    tally, start = _tally("retrieval", settings.cache_tokens, settings), time.perf_counter()
+    tally = _tally("retrieval", settings.cache_tokens, settings)
+    start = time.perf_counter()
     plan = list(plan_batch(requests, settings.pin))
     each = round(1e6 * (time.perf_counter() - start) / len(plan))
     for index, order in plan:
@@ -196,21 +209,24 @@ def _size(capacity: int, before: Tally, tally: Tally) -> Size:
 def assess(
     trace: Trace, turn_tokens: int, advance: Callable[[int], object], **options: Any
 ) -> Report:
-    """The `options` are those of `replay`."""
-    recording, sample, given = Recording(), forecast.Sample(), trace.settings
-    trace.outlined, trace.texts_for = recording.add, forecast.SAMPLE_REQUESTS
+    """Replay a file, with a forecast and the next step. The `options` are those of `replay`."""
+    recording = Recording()
+    sample = forecast.TraceStart()
+    given = trace.settings
+    trace.outlined = recording.add
+    trace.texts_for = forecast.SAMPLE_REQUESTS
     rows = iter(trace)
     first = next(rows)  # which may tell how the engine and weaver were set up
     carried = (*ENGINE, "policy", "pin", "whole") if given.rules is None else ()
-    own = _completed(given, recording.served, *carried)
+    own = completed(given, recording.served, *carried)
     own = own.but(policy="best") if own.policy == "retrieval" else own
-    settings = _completed(own, recording.told, *carried)
+    settings = completed(own, recording.told, *carried)
 
     def foresee(requests: int) -> Forecast | None:
         if settings.rules is not None:
             return None
         if recording.sizes and recording.requests > requests / 2:
-            asked = _completed(settings, recording.served, "keep", "excerpt")
+            asked = completed(settings, recording.served, "keep", "excerpt")
             return forecast.recorded(recording, asked, advance)
         return forecast.assumed(sample, settings, turn_tokens, advance) if sample else None
 
@@ -225,20 +241,9 @@ def assess(
     )
     has_layouts = report.forecast.recorded if report.forecast else bool(recording.sizes)
     known = recording if has_layouts else None
-    report.settings.cache_from = (
-        "given"
-        if "cache_tokens" in own.model_fields_set
-        else "engine"
-        if "cache_tokens" in settings.model_fields_set
-        else "default"
-    )
+    if "cache_tokens" in settings.model_fields_set:
+        report.settings.cache_from = "given" if "cache_tokens" in own.model_fields_set else "engine"
     report.assumptions = [*verdict.assumptions(report, known)]
     report.worth = verdict.worth(report, settings.input_price)
     report.next_step, report.paste = verdict.next_step(report, own, known)
     return report
-
-
-def _completed(settings: Settings, recorded: Settings, *names: str) -> Settings:
-    """What the user gives now beats what the trace recorded."""
-    missing = recorded.model_fields_set.intersection(names) - settings.model_fields_set
-    return settings.but(**{name: getattr(recorded, name) for name in missing})

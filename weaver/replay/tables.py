@@ -8,6 +8,19 @@ from weaver.replay.report import Report
 from weaver.replay.shapes import SHAPES
 from weaver.settings import as_flags
 
+_WAYS = {
+    "retrieval": "retrieval order, round robin",
+    "round_robin": "reordered, round robin",
+    "by_prefix": "reordered, by prefix",
+    "joint": "joint",
+}
+_STEPS = {
+    "layout_references": "layout, references",
+    "append_only": "append_only (keeps chunks)",
+    "spares": "spares (drops chunks)",
+    "excerpts": "excerpts (cuts chunks)",
+}
+
 
 class Table(NamedTuple):
     title: str
@@ -48,33 +61,15 @@ def summary(report: Report) -> str:
     )
 
 
-_WAYS = {
-    "retrieval": "retrieval order, round robin",
-    "round_robin": "reordered, round robin",
-    "by_prefix": "reordered, by prefix",
-    "joint": "joint",
-}
-
-
 def tables(report: Report) -> list[Table]:
     every = *_bill(report), *_policies(report), _ceilings(report), *_variations(report)
     return [table._replace(chosen=report.policy) for table in every if table.rows]
 
 
-_STEPS = {
-    "layout_references": "layout, references",
-    "append_only": "append_only (keeps chunks)",
-    "spares": "spares (drops chunks)",
-    "excerpts": "excerpts (cuts chunks)",
-}
-
-
 def forecasts(report: Report) -> Iterator[Table]:
     if (forecast := report.forecast) is None:
         return
-    part = (
-        "" if forecast.requests >= report.requests else f" (first {forecast.requests:,} requests)"
-    )
+    part = _part(forecast.requests, report)
     rows = {_STEPS.get(name, name): step for name, step in forecast.steps.items()}
     given = {
         name: (step, " ".join(as_flags(step.options)) or "none") for name, step in rows.items()
@@ -95,9 +90,8 @@ def _table(title: str, first: str, rows: Mapping[str, Any], columns: Mapping[str
     return Table(title, [first, *columns], cells)
 
 
-def _part(report: Report) -> str:
-    whole = report.sampled_requests == report.requests
-    return "" if whole else f" (first {report.sampled_requests:,} requests)"
+def _part(covered: int, report: Report) -> str:
+    return f" (first {covered:,} requests)" if covered < report.requests else ""
 
 
 def _bill(report: Report) -> Iterator[Table]:
@@ -115,7 +109,8 @@ def _bill(report: Report) -> Iterator[Table]:
 
 
 def _policies(report: Report) -> Iterator[Table]:
-    rows, bridge = report.policies, report.settings.bridge
+    rows = report.policies
+    bridge = report.settings.bridge
     columns = {"saving": "{o.saving:.1%}", "median saving": "{o.median_saving:.1%}"}
     columns["hit rate"] = "{o.hit_rate:.1%}"
     columns |= {p: f"{{o.computed_tokens.{p}:,.0f}}" for p in ("p50", "p95", "p99")}
@@ -133,9 +128,10 @@ def _policies(report: Report) -> Iterator[Table]:
 
 
 def _ceilings(report: Report) -> Table:
+    part = _part(report.sampled_requests, report)
     rows = {
         "oracle: each request's best match (best also plans ahead)": report.ceilings.oracle,
-        f"spanning tree: no order saves more{_part(report)}": report.ceilings.spanning_tree,
+        f"spanning tree: no order saves more{part}": report.ceilings.spanning_tree,
         "recurrence: each chunk computed once": report.ceilings.recurrence,
     }
     title = "Ceilings" + " (the first two hold for ordering alone)" * bool(report.settings.bridge)
@@ -144,7 +140,8 @@ def _ceilings(report: Report) -> Table:
 
 def _variations(report: Report) -> Iterator[Table]:
     """Of the number of replicas, the size of the cache and the layout of chat history."""
-    given, policy = report.settings, report.policy
+    given = report.settings
+    policy = report.policy
     ways = {_WAYS[name]: each for name, each in report.replicas.items()}
     columns = {"saving": "{o.saving:.1%}", "hit rate": "{o.hit_rate:.1%}"}
     columns["most requests"] = "{o.request_imbalance:.2f} of the mean"

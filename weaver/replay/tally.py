@@ -1,22 +1,31 @@
-"""A trace's cost by the planner that also serves: on one engine, a fleet or a hosted API."""
+"""What a trace costs, by the planner that also serves, and the least that it could."""
 
 import functools
 import math
-import time
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, cycle
+from time import perf_counter_ns
 from typing import Any
 
+import numpy as np
+
+from weaver.core.batch import Numbering, Overlaps
 from weaver.core.caches.model import Charge
 from weaver.core.request import BreakpointLimits, Request
 from weaver.excerpts.cutter import Cutter
 from weaver.planner.plan import Decision
 from weaver.planner.planner import Planner
-from weaver.replay.report import Bill, Outcome, Routing, Spread, Terms, share_saved
+from weaver.replay.report import Bill, BillTerms, Moment, Outcome, Routing, Spread, share_saved
+from weaver.replay.trace import RESTART, Clock
 from weaver.settings import Settings
+
+_POINTS = 64
+"""Of a timeline, at most. Then every other one is dropped."""
+_cutter = functools.lru_cache(1)(Cutter)
+"""Planners that run side by side share one, with its model and its sentences."""
 
 
 def planner_for(settings: Settings, **changes: Any) -> Planner:
@@ -26,10 +35,6 @@ def planner_for(settings: Settings, **changes: Any) -> Planner:
     unset = {"window_tokens", "max_age"} - settings.model_fields_set
     own = settings.but(**{"replicas": (), **dict.fromkeys(unset, math.inf), **changes})
     return Planner(own, cutter=_cutter(own.excerpt, own.scorer) if own.cuts else None)
-
-
-_cutter = functools.lru_cache(1)(Cutter)
-"""Planners that run side by side share one, with its model and its sentences."""
 
 
 def as_retrieved(settings: Settings) -> Settings:
@@ -70,17 +75,20 @@ class Tally:
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
-        self.computed, self._shifts, self.microseconds = Histogram(), Histogram(), Histogram()
-        self.prompt, self.cost = 0, 0.0
+        self.computed = Histogram()
+        self.microseconds = Histogram()
+        self._shifts = Histogram()
+        self.prompt = 0
+        self.cost = 0.0
 
     def run(self, requests: Iterable[Request]) -> list[int]:
         """Plan and serve `requests`. Return the tokens that each computes."""
         return list(map(self.serve, requests))
 
     def serve(self, request: Request, order: Sequence[int] | None = None) -> int:
-        start = time.perf_counter_ns()
+        start = perf_counter_ns()
         decision = serve(self._planner, request, order)
-        self.microseconds[(time.perf_counter_ns() - start) // 1000] += 1
+        self.microseconds[(perf_counter_ns() - start) // 1000] += 1
         computed, cost = charge(self._planner, decision)
         self.computed[computed] += 1
         self._shifts[decision.order.index(0) if decision.order else 0] += 1
@@ -108,12 +116,72 @@ class Tally:
         )
 
 
+class Timeline:
+    """The savings as the trace goes on, and whether its times are in order."""
+
+    def __init__(self) -> None:
+        self.requests = self._rises = self._falls = self._restarts = 0
+        self._step = 1
+        self._totals: dict[str, int] = {}
+        self._moments: list[Moment] = []
+        self._clock = Clock()
+        self._timed = True
+
+    def add(self, times: Sequence[float | None], costs: Mapping[str, Sequence[int]]) -> None:
+        start = 0
+        for end, time in enumerate(times, 1):
+            self._tick(time)
+            self.requests += 1
+            on_point = self.requests % self._step == 0
+            if on_point or end == len(times):
+                for name, some in costs.items():
+                    self._totals[name] = self._totals.get(name, 0) + sum(some[start:end])
+                start = end
+            if on_point:
+                self._moments.append(self._now())
+                if len(self._moments) == _POINTS:
+                    self._moments = self._moments[1::2]
+                    self._step *= 2
+
+    @property
+    def backwards(self) -> bool:
+        return self._falls > 2 * self._rises
+
+    @property
+    def shuffled(self) -> bool:
+        """Files that were joined restart a few times; rows in no order do so all the time."""
+        return self._restarts > max(2, self.requests / 20)
+
+    def moments(self) -> list[Moment]:
+        moments = self._moments + ([self._now()] if self.requests % self._step else [])
+        if self._timed and self._clock.elapsed and not self.backwards:
+            return moments
+        return [Moment(moment.requests, None, moment.savings) for moment in moments]
+
+    def _now(self) -> Moment:
+        before = self._totals["retrieval"]
+        savings = {name: share_saved(before, total) for name, total in self._totals.items()}
+        return Moment(self.requests, round(self._clock.elapsed, 3), savings)
+
+    def _tick(self, time: float | None) -> None:
+        if time is None:
+            self._timed = False
+            return
+        if self._clock.previous is not None:
+            self._rises += time > self._clock.previous
+            self._falls += time < self._clock.previous
+            self._restarts += time < self._clock.previous - RESTART
+        self._clock.tick(time)
+
+
 class _Way:
     """Either one planner chooses among all replicas, or each has a planner and they take turns."""
 
     def __init__(self, planners: list[Planner], replicas: int) -> None:
         self._turns = cycle(enumerate(planners))
-        self.requests, self.computed, self.prompt = [0] * replicas, [0] * replicas, 0
+        self.requests = [0] * replicas
+        self.computed = [0] * replicas
+        self.prompt = 0
 
     def serve(self, request: Request, order: Sequence[int] | None = None) -> None:
         turn, planner = next(self._turns)
@@ -129,7 +197,8 @@ class Fleet:
     """
 
     def __init__(self, settings: Settings) -> None:
-        names, blind = settings.replicas, as_retrieved(settings)
+        names = settings.replicas
+        blind = as_retrieved(settings)
         each = max(settings.cache_tokens, settings.offload_tokens)
         self._orders = planner_for(settings, cache_tokens=each * len(names))
         planners = {
@@ -176,7 +245,7 @@ def bill_of(settings: Settings, before: Tally, after: Tally, usual: Tally) -> Bi
     figures = rules.read, rules.write, rules.minimum, rules.seconds, rules.delay, rules.step
     return Bill(
         settings.engine,
-        Terms(settings.input_price, *figures),
+        BillTerms(settings.input_price, *figures),
         no_caching=money(before.prompt),
         mark_all=money(usual.cost) if rules.markers else None,
         retrieval=money(before.cost),
@@ -184,13 +253,46 @@ def bill_of(settings: Settings, before: Tally, after: Tally, usual: Tally) -> Bi
     )
 
 
-def warnings(bill: Bill) -> Iterator[str]:
-    for amount, what in (
-        (bill.weaver, "even where weaver places them. Leave `engine` unset and send no markers"),
-        (bill.mark_all or 0, "if you marked the head and last chunk of every prompt"),
-    ):
-        if amount > bill.no_caching:
-            more = amount / bill.no_caching - 1
-            yield (
-                f"Cache writes would cost more than they save, by {more:.1%} of the bill, {what}."
-            )
+class RecurrenceBound:
+    """The cost if a scope computed each chunk once, wherever it stood. Ordering cannot reach it."""
+
+    def __init__(self) -> None:
+        self.computed = 0
+        self._seen: dict[Hashable, set[int | None]] = {}
+
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            seen = self._seen.setdefault(request.context[0], set())
+            self.computed += request.tail
+            chunks = zip(request.keys, request.lengths, strict=True)
+            for key, length in ((None, request.head), *request.history, *chunks):
+                if key not in seen:
+                    seen.add(key)
+                    self.computed += length
+
+
+def spanning_tree(requests: Sequence[Request], block: int) -> int:
+    """Return a floor under the tokens computed, for any order of chunks and of requests.
+
+    Even if the cache never evicts, a prompt reuses no more than it shares with one earlier prompt.
+    Those links make a forest, so all reuse weighs no more than the overlaps' heaviest such tree.
+    """
+    numbering = Numbering()
+    flat = [request.flattened(())[0] if request.history else request for request in requests]
+    sets = [numbering(request.context, request.keys, request.lengths) for request in flat]
+    overlaps = Overlaps(sets, numbering.weights)
+    links = np.zeros(len(sets))
+    waiting = np.ones(len(sets), bool)
+    started = set()
+    computed = 0
+    for _ in sets:  # Prim's algorithm
+        this = int(links.argmax())
+        request = flat[this]
+        computed += request.prompt_tokens
+        if request.context in started:
+            computed -= (request.head + min(int(links[this]), request.tokens)) // block * block
+        started.add(request.context)
+        links[this] = -1
+        waiting[this] = False
+        np.maximum(links, overlaps.shared(sets[this]), out=links, where=waiting)
+    return computed

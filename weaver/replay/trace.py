@@ -21,89 +21,12 @@ from weaver.replay.readers.fields import Fields, Row, first
 from weaver.replay.readers.forms import Form
 from weaver.replay.readers.requests import Requests
 from weaver.replay.readers.times import Times
-from weaver.replay.report import Moment, share_saved
 from weaver.rewrite.advice import REASONS
 from weaver.settings import Settings
 from weaver.telemetry.trace import MAX_CHUNKS
 
-POINTS = 64
-"""At most. Then every other one is dropped."""
 RESTART = 600
 """Seconds. A clock that goes back further than this has restarted; less is writers out of step."""
-
-
-class Clock:
-    """Seconds since a trace's first request, which never go back."""
-
-    def __init__(self) -> None:
-        self.elapsed = 0.0
-        self._latest: float | None = None
-
-    def tick(self, time: float) -> None:
-        if self._latest is None or time < self._latest - RESTART:
-            self._latest = time
-        elif time > self._latest:
-            self.elapsed += time - self._latest
-            self._latest = time
-
-
-class Timeline:
-    def __init__(self) -> None:
-        self.requests = self._rises = self._falls = self._restarts = 0
-        self._step = 1
-        self._totals: dict[str, int] = {}
-        self._moments: list[Moment] = []
-        self._clock = Clock()
-        self._previous: float | None = None
-        self._timed = True
-
-    def add(self, times: Sequence[float | None], costs: Mapping[str, Sequence[int]]) -> None:
-        start = 0
-        for end, time in enumerate(times, 1):
-            self._tick(time)
-            self.requests += 1
-            on_point = self.requests % self._step == 0
-            if on_point or end == len(times):
-                for name, some in costs.items():
-                    self._totals[name] = self._totals.get(name, 0) + sum(some[start:end])
-                start = end
-            if on_point:
-                self._moments.append(self._now())
-                if len(self._moments) == POINTS:
-                    self._moments, self._step = self._moments[1::2], 2 * self._step
-
-    @property
-    def backwards(self) -> bool:
-        return self._falls > 2 * self._rises
-
-    @property
-    def shuffled(self) -> bool:
-        """Files that were joined restart a few times; rows in no order do so all the time."""
-        return self._restarts > max(2, self.requests / 20)
-
-    def moments(self) -> list[Moment]:
-        moments = self._moments + ([self._now()] if self.requests % self._step else [])
-        if self._timed and self._clock.elapsed and not self.backwards:
-            return moments
-        return [Moment(moment.requests, None, moment.savings) for moment in moments]
-
-    def _now(self) -> Moment:
-        before = self._totals["retrieval"]
-        savings = {name: share_saved(before, total) for name, total in self._totals.items()}
-        return Moment(self.requests, round(self._clock.elapsed, 3), savings)
-
-    def _tick(self, time: float | None) -> None:
-        if time is None:
-            self._timed = False
-            return
-        if self._previous is not None:
-            self._rises += time > self._previous
-            self._falls += time < self._previous
-            self._restarts += time < self._previous - RESTART
-        self._clock.tick(time)
-        self._previous = time
-
-
 _RAGPULSE_TRACE, _RAGPULSE_CORPUS = "0_trace.jsonl", "2_passages.jsonl"
 _ID = ("id", *fields.REQUEST_ID)
 _SORTED_BY = 200
@@ -111,8 +34,27 @@ _SORTED_BY = 200
 _SESSIONS = 100_000
 _TEXT_ROOM = 32 << 20
 """Characters that are kept for `texts_for`."""
-Questions = LRUCache[tuple[object, str | None], str]
+_Questions = LRUCache[tuple[object, str | None], str]
 """The last one of each conversation."""
+
+
+class Clock:
+    """Seconds since a trace's first request, which never go back."""
+
+    def __init__(self) -> None:
+        self.elapsed = 0.0
+        self.ties = 0  # times that equal the one before
+        self.previous: float | None = None
+        self._latest: float | None = None
+
+    def tick(self, time: float) -> None:
+        self.ties += time == self.previous
+        self.previous = time
+        if self._latest is None or time < self._latest - RESTART:
+            self._latest = time
+        elif time > self._latest:
+            self.elapsed += time - self._latest
+            self._latest = time
 
 
 @dataclass(slots=True)
@@ -156,13 +98,17 @@ class Trace:
     def __iter__(self) -> Iterator[TraceRequest]:
         path, beside = self._files()
         count = tokens.counter(self.settings.tokenizer)
-        form, times = Form(self.paths), Times(self.time_format, self._expires, self.notes)
-        with_texts, asked = self.with_texts or self.settings.cuts, Questions(_SESSIONS)
+        form = Form(self.paths)
+        times = Times(self.time_format, self._expires, self.notes)
+        with_texts = self.with_texts or self.settings.cuts
         room = math.inf if with_texts else _TEXT_ROOM * bool(self.texts_for)
         corpus = Corpus(beside, count, self.chunk_tokens, self.notes, form, room)
         requests = Requests(path, form, times, self.notes)
-        number, most, estimated, clock = -1, 0, False, Clock()
-        ties, last = 0, None
+        asked = _Questions(_SESSIONS)
+        clock = Clock()
+        number = -1
+        most = 0
+        estimated = False
         for number, (place, row) in enumerate(self._planned(requests)):
             request = self._request(row, place, number, corpus)
             if with_texts or number < self.texts_for:
@@ -171,7 +117,6 @@ class Trace:
                 corpus.text_room = 0
             if request.time is not None:
                 clock.tick(request.time)
-                ties, last = ties + (request.time == last), request.time
             request.request.time = clock.elapsed + bool(times.seen)  # 0 stands for no time
             most = max(most, len(request.chunks))
             estimated = estimated or ("weaverformat" in row and row.get("tokenizer") is False)
@@ -187,18 +132,22 @@ class Trace:
             bill = "; the bill is too low" if self.settings.rules else ""
             told = f"The trace has no times, so nothing expires{bill}. If it has them, give {ways}"
             self.notes.add("timeless", told)
-        if (rules := self.settings.rules) and rules.delay and ties > number / 4:
-            told = f"{ties:,} requests share the time of the one before, and miss its cache write"
-            self.notes.add("ties", f"{told}. If the times are rounded, set write_seconds to 0")
+        if (rules := self.settings.rules) and rules.delay and clock.ties > number / 4:
+            told = "requests share the time of the one before, and miss its cache write"
+            remedy = "If the times are rounded, set write_seconds to 0"
+            self.notes.add("ties", f"{clock.ties:,} {told}. {remedy}")
         if doubt := self.settings.doubt:
             self.notes.add("terms", doubt)
         if most < 2:
             told = "No request has more than one chunk, so there is nothing to order"
             self.notes.add("few", f"{told}; if yours do, {requests.remedy}")
-        for name in ("window_tokens", "max_age") if self.settings.bridge else ():
-            if name not in self.settings.model_fields_set:
+        for name in ("window_tokens", "max_age"):
+            if self.settings.bridge and name not in self.settings.model_fields_set:
                 self.notes.add(name, f"{name} is not set, so it limits no bridge here")
-        if estimated:
+        self._note_lengths(corpus, estimated)
+
+    def _note_lengths(self, corpus: Corpus, recorded_estimates: bool) -> None:
+        if recorded_estimates:
             told = "The trace was recorded with no tokenizer, so its lengths may be estimates"
             self.notes.add("recorded", told)
         if corpus.guessed:
@@ -214,7 +163,8 @@ class Trace:
 
     def _planned(self, rows: Iterable[Row]) -> Iterator[Row]:
         """The proxy also records the requests that it passes through, for the forecast."""
-        planned, passed = False, Counter[str]()
+        planned = False
+        passed = Counter[str]()
         for place, row in rows:
             own = "weaverformat" in row and "turns" in row
             if own and self.outlined is not None:
@@ -230,9 +180,10 @@ class Trace:
             raise WeaverError(f"weaver left all {count:,} recorded requests alone: {cause}")
 
     def _add_texts(
-        self, request: TraceRequest, row: Fields, place: str, corpus: Corpus, asked: Questions
+        self, request: TraceRequest, row: Fields, place: str, corpus: Corpus, asked: _Questions
     ) -> None:
-        texts, query = [*map(corpus.text, request.request.names)], first(row, fields.QUESTION)
+        texts = list(map(corpus.text, request.request.names))
+        query = first(row, fields.QUESTION)
         if isinstance(query, str) and any(texts):
             session = request.request.context[0], request.session
             questions = [asked[session], query] if session in asked else [query]
@@ -277,7 +228,8 @@ class Trace:
             given = [c if isinstance(c, dict | list) else {"id": c, "tokens": n} for c, n in pairs]
         known = [corpus.read(chunk, place) for chunk in given]
         chunks, names, lengths = zip(*known, strict=True) if known else ((), (), ())
-        scope, prefix = first(row, fields.SCOPE), row.get("prefix")
+        scope = first(row, fields.SCOPE)
+        prefix = row.get("prefix")
         request = Request(
             (
                 None if scope is None else str(fields.label(scope, place, "--scope-field")),
@@ -292,7 +244,8 @@ class Trace:
             _history(row, place) if "lead" in row and "weaverformat" in row else (),
             list(chunks),
         )
-        id_, session = first(row, _ID), first(row, fields.SESSION)
+        id_ = first(row, _ID)
+        session = first(row, fields.SESSION)
         return TraceRequest(
             number if id_ is None or id_ != id_ else id_,  # a data frame writes NaN for no id
             request,

@@ -9,44 +9,41 @@ from weaver.engines.layers import best_flag
 from weaver.replay.recording import OBSTACLES, Recording
 from weaver.replay.report import Bill, Forecast, Report, Step
 from weaver.replay.shapes import SHAPES
-from weaver.replay.tally import warnings
 from weaver.rewrite.outline import ENGINE
 from weaver.settings import Settings, as_arguments, as_flags
 
-WORTHWHILE, SLIGHT = 0.10, 0.03
+_WORTHWHILE = 0.10
+_SLIGHT = 0.03
 """Shares of the computed tokens."""
-ENOUGH_REQUESTS = 200
-ID_TOKENS = 32
+_ENOUGH_REQUESTS = 200
+_ID_TOKENS = 32
 """A mean length below this is that of ids, not of passages. A UUID has about 22 tokens."""
+_GPUS = 10
+_FINDERS = {"auto", "preset", "tag", "split", "tool", "relabel", "public_documents"}
+_PLANNING = {"policy", "pin", "whole", "keep", "excerpt"}
 
 
-def recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
-    """Return the verdict and its sentences. `contexts` counts the sample's scopes and prefixes."""
-    outcome, saving, bill = report.policies[report.policy], report.saving, report.bill
+def conclude(report: Report, sample: Sequence[Request]) -> None:
+    """Add the verdict and its sentences to the figures."""
+    contexts = len({request.context for request in sample})
+    report.verdict, report.recommendation = _recommend(report, contexts)
+    if report.verdict != "yes":  # the cause may be how the trace names its chunks
+        if doubt := _ids_as_texts(sample):
+            report.recommendation.insert(0, f"Do not rely on these figures yet. {doubt}")
+        report.notes += filter(None, (doubt, _unstable_ids(sample)))
+
+
+def _recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
+    """`contexts` counts the sample's scopes and prefixes."""
+    outcome = report.policies[report.policy]
+    bill = report.bill
     forecast = report.forecast
     recorded = forecast if forecast and forecast.recorded else None
-    means = f"the {report.policy} policy"
-    if recorded and (options := recorded.steps[recorded.chosen].options):
-        means = f"`{' '.join(as_flags(options))}`"
-    change = f"{saving:.0%} fewer" if saving >= 0 else f"{-saving:.0%} more"
-    effect = f"with {means}, the engine would compute {change} prompt tokens"
-    if bill is not None:
-        change = f"{saving:.1%} less" if saving >= 0 else f"{-saving:.1%} more"
-        effect = f"with {means}, the prompts would cost {change}"
-    condition = " if your chunks come first" if forecast and not recorded else ""
-    if saving >= WORTHWHILE:
-        verdict, lines = "yes", [f"Turn weaver on{condition}: {effect}."]
-    elif saving >= SLIGHT:
-        verdict = "slight"
-        lines = [
-            f"The gain is slight{condition}: {effect}. It is worth having only if prefill is dear"
-            " to you."
-        ]
-    else:
-        verdict, lines = "no", [f"This will not help you: {effect}."]
+    verdict, headline = _headline(report, recorded)
+    lines = [headline]
     if report.settings.bridge and not recorded:
         plain = report.policies["unbridged"]
-        pays = "pays" if outcome.cost_saving >= plain.cost_saving + SLIGHT else "is not worth it"
+        pays = "pays" if outcome.cost_saving >= plain.cost_saving + _SLIGHT else "is not worth it"
         lines.append(
             f"Bridging {pays} at these prices: it makes prompts {outcome.prompt_growth:.2f} times"
             f" as long, and under the cost model saves {outcome.cost_saving:.0%}, against"
@@ -60,7 +57,7 @@ def recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
         )
     moves = (
         recorded is not None
-        and recorded.steps["order"].saving < SLIGHT
+        and recorded.steps["order"].saving < _SLIGHT
         and "layout" in recorded.steps
     )
     if verdict != "yes" and moves:
@@ -71,9 +68,9 @@ def recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
         )
     elif verdict != "yes":
         lines.append(_cause(report, contexts) if bill is None else _hosted_cause(bill))
-    lines += warnings(bill) if bill else ()
+    lines += _dear_writes(bill) if bill else ()
     lines += _steps(forecast) if forecast else ()
-    if report.requests < ENOUGH_REQUESTS:
+    if report.requests < _ENOUGH_REQUESTS:
         lines.append(
             f"The trace is short, at {report.requests:,} of the few thousand requests that a cache"
             " needs to warm up. Record more before you rely on this."
@@ -88,8 +85,29 @@ def recommend(report: Report, contexts: int) -> tuple[str, list[str]]:
     return verdict, [*lines, *_further(report)]
 
 
+def _headline(report: Report, recorded: Forecast | None) -> tuple[str, str]:
+    saving = report.saving
+    means = f"the {report.policy} policy"
+    if recorded and (options := recorded.steps[recorded.chosen].options):
+        means = f"`{' '.join(as_flags(options))}`"
+    if report.bill is None:
+        change = f"{saving:.0%} fewer" if saving >= 0 else f"{-saving:.0%} more"
+        effect = f"with {means}, the engine would compute {change} prompt tokens"
+    else:
+        change = f"{saving:.1%} less" if saving >= 0 else f"{-saving:.1%} more"
+        effect = f"with {means}, the prompts would cost {change}"
+    condition = " if your chunks come first" if report.forecast and not recorded else ""
+    if saving >= _WORTHWHILE:
+        return "yes", f"Turn weaver on{condition}: {effect}."
+    if saving >= _SLIGHT:
+        only = "It is worth having only if prefill is dear to you."
+        return "slight", f"The gain is slight{condition}: {effect}. {only}"
+    return "no", f"This will not help you: {effect}."
+
+
 def _steps(forecast: Forecast) -> Iterator[str]:
-    steps, lossy = forecast.steps, ("spares", "excerpts")
+    steps = forecast.steps
+    lossy = "spares", "excerpts"
     if forecast.recorded and forecast.chosen != "order":
         yield f"The order alone saves {max(steps['order'].saving, 0):.0%}."
     if forecast.recorded and forecast.chosen in lossy:
@@ -98,7 +116,7 @@ def _steps(forecast: Forecast) -> Iterator[str]:
     if forecast.chosen != "append_only":
         yield from _appending(steps, forecast.saving)
     cut = steps.get("excerpts")
-    if cut and forecast.chosen != "excerpts" and cut.saving >= forecast.saving + SLIGHT:
+    if cut and forecast.chosen != "excerpts" and cut.saving >= forecast.saving + _SLIGHT:
         yield (
             f"With `--excerpt {cut.options['excerpt']}` too, the saving would be"
             f" {cut.saving:.0%}. Excerpts leave text out, and a replay cannot tell whether that"
@@ -112,7 +130,7 @@ def _steps(forecast: Forecast) -> Iterator[str]:
 
 def _appending(steps: Mapping[str, Step], otherwise: float) -> Iterator[str]:
     step = steps.get("append_only")
-    if step and step.saving >= otherwise + SLIGHT:
+    if step and step.saving >= otherwise + _SLIGHT:
         yield (
             f"With `--layout append_only`, the saving would be {step.saving:.0%}, in prompts"
             f" {step.prompt_growth:.1f} times as long. That sends a chat's earlier documents again,"
@@ -120,9 +138,9 @@ def _appending(steps: Mapping[str, Step], otherwise: float) -> Iterator[str]:
         )
 
 
-def ids_as_texts(sample: Sequence[Request]) -> str | None:
+def _ids_as_texts(sample: Sequence[Request]) -> str | None:
     lengths = [length for request in sample for length in request.lengths]
-    if not lengths or (mean := sum(lengths) / len(lengths)) >= ID_TOKENS:
+    if not lengths or (mean := sum(lengths) / len(lengths)) >= _ID_TOKENS:
         return None
     return (
         f"The chunks have {mean:.0f} tokens on average. They look like ids that were taken for"
@@ -132,7 +150,7 @@ def ids_as_texts(sample: Sequence[Request]) -> str | None:
     )
 
 
-def unstable_ids(sample: Sequence[Request]) -> str | None:
+def _unstable_ids(sample: Sequence[Request]) -> str | None:
     keys = [key for request in sample for key in request.keys]
     if len(sample) < 2 or len(set(keys)) <= 0.99 * len(keys):
         return None
@@ -143,7 +161,8 @@ def unstable_ids(sample: Sequence[Request]) -> str | None:
 
 
 def _cause(report: Report, contexts: int) -> str:
-    before, ceilings = report.policies["retrieval"].hit_rate, report.ceilings
+    before = report.policies["retrieval"].hit_rate
+    ceilings = report.ceilings
     if contexts > max(report.sampled_requests / 2, 1):
         return (
             "Most requests have a scope or a prefix of their own, so they cannot share. Look for a"
@@ -157,7 +176,7 @@ def _cause(report: Report, contexts: int) -> str:
         )
     if report.settings.pin:
         return "Pinned chunks cannot move. See what a lower --pin would give."
-    if ceilings.spanning_tree < 2 * WORTHWHILE:
+    if ceilings.spanning_tree < 2 * _WORTHWHILE:
         return (
             "Chunks come back, but seldom together: no order could save more than"
             f" {ceilings.spanning_tree:.0%}."
@@ -175,9 +194,21 @@ def _hosted_cause(bill: Bill) -> str:
     )
 
 
+def _dear_writes(bill: Bill) -> Iterator[str]:
+    for amount, what in (
+        (bill.weaver, "even where weaver places them. Leave `engine` unset and send no markers"),
+        (bill.mark_all or 0, "if you marked the head and last chunk of every prompt"),
+    ):
+        if amount > bill.no_caching:
+            more = amount / bill.no_caching - 1
+            yield (
+                f"Cache writes would cost more than they save, by {more:.1%} of the bill, {what}."
+            )
+
+
 def _further(report: Report) -> Iterator[str]:
     saving = report.policies[report.policy].saving
-    if (best_ := report.policies.get("best")) and best_.saving >= saving + SLIGHT:
+    if (best_ := report.policies.get("best")) and best_.saving >= saving + _SLIGHT:
         yield f"The best policy would save {best_.saving:.0%}."
     if flag := best_flag(report.flags):
         yield flag
@@ -190,13 +221,13 @@ def _further(report: Report) -> Iterator[str]:
     larger = [size for size in report.sweep if size.cache_tokens > report.settings.cache_tokens]
     if size := next((size for size in larger if size.saving >= saving + 0.05), None):
         yield f"With a cache of {size.cache_tokens:,} tokens the saving would be {size.saving:.0%}."
-    if (batch := report.policies.get("batch")) and batch.saving >= saving + SLIGHT:
+    if (batch := report.policies.get("batch")) and batch.saving >= saving + _SLIGHT:
         yield f"If the requests are known in advance, plan_batch saves {batch.saving:.0%}."
     if report.layouts:
         name, best = min(report.layouts.items(), key=lambda pair: pair[1].computed)
         usual = report.layouts["history_first"]
         line = "The saving above is for prompts with no chat history."
-        if best.computed > (1 - SLIGHT) * usual.computed:
+        if best.computed > (1 - _SLIGHT) * usual.computed:
             yield f"{line} With history, no layout does much better than history_first."
         else:
             longer = best.prompt / usual.prompt
@@ -206,9 +237,6 @@ def _further(report: Report) -> Iterator[str]:
                 f" {best.computed_before:,.0f}, and ordering takes them to {best.computed:,.0f}."
                 + (f" Its prompts are {longer:.1f} times as long." if longer > 1.05 else "")
             )
-
-
-_GPUS = 10
 
 
 def assumptions(report: Report, recording: Recording | None) -> Iterator[str]:
@@ -251,7 +279,8 @@ def _assumed(report: Report) -> Iterator[str]:
 
 
 def _recorded(recording: Recording, forecast: Forecast | None) -> Iterator[str]:
-    (shape, count), total = recording.shapes.most_common(1)[0], recording.shapes.total()
+    shape, count = recording.shapes.most_common(1)[0]
+    total = recording.shapes.total()
     yield (
         f"The trace records its prompts' layout. Of {len(recording.sample):,} requests,"
         f" {total:,} have chunks, and in {count / total:.0%} of those they stand {shape}."
@@ -299,10 +328,6 @@ def worth(report: Report, price: float) -> list[str]:
 
 def _share(saving: float) -> str:
     return f"{round(saving, 2) + 0.0:.0%}"
-
-
-_FINDERS = {"auto", "preset", "tag", "split", "tool", "relabel", "public_documents"}
-_PLANNING = {"policy", "pin", "whole", "keep", "excerpt"}
 
 
 def next_step(report: Report, own: Settings, recording: Recording | None) -> tuple[str, list[str]]:

@@ -76,8 +76,8 @@ def _top(lines: Iterator[Line]) -> list[Line]:
     filled = 0
     for line in lines:
         top.append(line)
-        size = size + len(line[1])
-        filled = filled + (not line[1].isspace())
+        size += len(line[1])
+        filled += not line[1].isspace()
         if len(top) == TITLE_LINES or size > LOOKAHEAD * (1 if filled > 1 else 8):
             break
         if not line[1].endswith("\n"):  # the last line, or the start of a very long one

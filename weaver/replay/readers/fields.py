@@ -44,7 +44,7 @@ DOCUMENT_ID = ("segmentid", "docid", "documentid", "chunk", "passage", "doc", "d
 ID = (*CHUNK_ID, "id", *DOCUMENT_ID)
 PART = ("chunkindex", "chunkno", "chunknumber")
 TEXT = ("text", "content", "pagecontent", "chunktext")
-HOLDERS = ("payload", "source", "metadata", "entity", "properties")
+_HOLDERS = ("payload", "source", "metadata", "entity", "properties")
 """Where the vector stores keep a hit's text."""
 TOKENS = ("tokens", "tokenlength", "tokencount", "numtokens", "ntokens", "chunktokens")
 RANK = ("rank", "position")
@@ -52,7 +52,8 @@ SCOPE = ("scope", "tenant", "tenantid")
 SESSION = ("session", "sessionid", "conversationid", "conversation", "chatid", "threadid")
 TIME = ("time", "timestamp", "createdat", "datetime", "ts")
 
-_TEXT_WORDS, _TEXT_CHARACTERS = 12, 40
+_TEXT_WORDS = 12
+_TEXT_CHARACTERS = 40
 """A bare string is a text, not an id, from this many words, or letters of a script like Chinese."""
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _NOT_PLAIN = re.compile(r"[\W_]+")
@@ -96,9 +97,9 @@ def scalar(fields: Fields, names: tuple[str, ...]) -> Any:
 
 
 def text(chunk: Fields) -> Any:
-    if (own := first(chunk, TEXT)) is not None or chunk.keys().isdisjoint(HOLDERS):
+    if (own := first(chunk, TEXT)) is not None or chunk.keys().isdisjoint(_HOLDERS):
         return own
-    held = (first(named(v), TEXT) for name in HOLDERS if isinstance(v := chunk.get(name), dict))
+    held = (first(named(v), TEXT) for name in _HOLDERS if isinstance(v := chunk.get(name), dict))
     return next(filter(None, held), None)
 
 

@@ -126,7 +126,7 @@ class Form(dict[str, FieldPath]):
     def request(self, written: Fields) -> Fields:
         """Return a row by plain names, with what is described under its usual name."""
         row = fields.named(written)
-        for role, names in _REPLACED.items() if self else ():
+        for role, names in _REPLACED.items():
             if role in self:
                 for name in names:
                     row.pop(name, None)

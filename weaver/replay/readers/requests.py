@@ -79,8 +79,7 @@ class Requests:
 
     def _listed(self, every: Iterator[Row]) -> Iterator[Row]:
         path = self._form.get("chunks")
-        form = self._form
-        for place, written, row in self._read(every, form):
+        for place, written, row in self._read(every, self._form):
             if path is None:
                 row["chunks"] = hints.choose_list(written, row, place, self._notes)
             elif (found := decoded(path.find(written))) is None:
@@ -90,7 +89,7 @@ class Requests:
                 row["chunks"] = found
             else:
                 raise WeaverError(f"{place}: {path} is not a list; {hints.for_row(written)}")
-            if "id" in form:
+            if "id" in self._form:
                 row["id"] = row["requestid"]
             yield place, row
 
@@ -194,7 +193,7 @@ def _hits(rows: Iterator[Written], form: Form) -> Iterator[tuple[str, int | None
             this = question, first(row, fields.SESSION)
             mark = hash(ascii(chunk)) if rank is None else rank
             if this != asked or mark in marks:
-                run = run + 1
+                run += 1
                 asked = this
                 marks = set()
             marks.add(mark)

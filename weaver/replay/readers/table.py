@@ -43,12 +43,14 @@ def find_header(top: list[Line], form: Form) -> Header | None:
     most = 0
     wanted = _KNOWN.union(*(path.words for path in form.values())) - {""}
     for index, (_, line) in enumerate(top):
-        for delimiter in ",\t;|" if len(line) < 1 << 16 and "\0" not in line else "":
+        if len(line) >= 1 << 16 or "\0" in line or cleaned(line).startswith("{"):
+            continue
+        for delimiter in ",\t;|":
             parts = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = list(map(fields.plain, parts))
             # Numbered columns count as one name, since a row's ids can look like them.
             known = len(wanted.intersection(names)) + any(map(_NUMBERED.fullmatch, names))
-            if known > most and not cleaned(line).startswith("{"):
+            if known > most:
                 best = Header(index, delimiter, list(map(cleaned, parts)))
                 most = known
     return best
@@ -111,7 +113,9 @@ def _sample(records: Iterator[fields.Row]) -> list[fields.Row]:
 def _check_rivals(
     source: Source, sample: list[fields.Row], columns: list[str], separator: str | None
 ) -> None:
-    for place, row in sample if len(columns) > 1 else ():
+    if len(columns) < 2:
+        return
+    for place, row in sample:
         found: dict[str, Any] = {}
         for name in columns:
             cell = row[name] or ""
@@ -137,7 +141,7 @@ def _records(
         for number, line in lines:
             start = start or number
             end = number
-            size = size + len(line)
+            size += len(line)
             closed = line[-1] == "\n"
             if size > MAX_LINE:
                 raise source.too_long(start)
