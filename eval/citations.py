@@ -21,6 +21,7 @@ SYSTEM = (
     "After the answer, cite the document that supports it by its number in square brackets."
 )
 DOCUMENTS = 4
+ORDINALS = "first", "second", "third", "fourth"
 WORDS = range(8, 23)  # in a sentence that can stand for a document
 CLIENT = "client's prompt"
 NO_KEY = "labels, no key"
@@ -141,8 +142,8 @@ def cited(model: Model, question: Question, layout: Layout) -> str:
 
 
 def looked_up(model: Model, question: Question, layout: Layout, rank: int) -> bool:
-    """Ask for a document by the client's number, and see whose opening the model quotes."""
-    source = f"source {rank + 1}"
+    """Ask for a document by its place for the client, and see whose opening the model quotes."""
+    source = f"the {ORDINALS[rank]} source"
     reply = model.reply(layout.context, f"What does {source} say?", f'Quoting {source}: "')
     quoted = reply.strip()[:20]
     return bool(quoted) and question.texts[rank].startswith(quoted)
@@ -213,7 +214,7 @@ def main(given: Sequence[str] | None = None) -> None:
     parser.add_argument("--questions", type=arguments.positive, default=120)
     parser.add_argument("--skip", type=arguments.positive, default=0, help="usable questions")
     parser.add_argument(
-        "--lookups", type=arguments.positive, default=0, help='times to ask for "source N"'
+        "--lookups", type=arguments.positive, default=0, help="times to ask for a source by place"
     )
     parser.add_argument("--log", type=Path, help="keeps one model's replies, to resume a run")
     arguments.run(parser, run, given)

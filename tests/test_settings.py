@@ -6,7 +6,7 @@ from tests.proxy.shapes import chat, tagged
 from tests.support import FIXTURES, ROOT, chunks, names
 from weaver import Weaver
 from weaver.proxy import create_app
-from weaver.settings import Settings, load
+from weaver.settings import Settings, as_flags, load
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.name)
@@ -122,3 +122,8 @@ def test_one_file_serves_the_proxy_and_the_library(tmp_path, monkeypatch):
     assert upstream.seen[-1][1] == chat(tagged("ba"))
     monkeypatch.setenv("WEAVER_REFERENCES", "only the proxy reads this")
     assert Weaver(config=path).reorder(["a", "b"]) == ["b", "a"]
+
+
+def test_a_setting_of_two_words_is_written_as_its_flag():
+    given = {"public_documents": True, "strict_tenants": False, "cache_tokens": 9}
+    assert as_flags(given) == ["--public-documents", "--no-strict-tenants", "--cache-tokens 9"]

@@ -88,6 +88,8 @@ def _joined(value: object) -> object:
 
 
 def _endpoints(value: str) -> str:
+    if _fold(value) == "auto":
+        return "auto"
     for part in (parts := endpoints(value.strip())):
         if not re.fullmatch(r"@?(tcp://[^\s*,]+:\d{1,5}|ipc://.+)", part):
             raise ValueError("it should be an address such as tcp://127.0.0.1:5557")
@@ -152,7 +154,8 @@ class Settings(
     engine: Annotated[str, AfterValidator(_engine), Field(repr=False)] = ""
     """A server's URL, which is asked for its tokenizer and cache size, or a hosted `API:MODEL`."""
     kv_events: Endpoints = ""
-    """The ZeroMQ endpoint of that vLLM's KV events, or one for each replica. `@` first binds it."""
+    """The ZeroMQ endpoint of the engine's KV events, or one for each replica. `@` first binds it.
+    With `auto`, the engine is asked for them."""
     kv_replay: Endpoints = ""
     """The endpoint from which vLLM replays missed events, for each of `kv_events`."""
     store: Annotated[Location, Field(repr=False)] = ""
@@ -372,7 +375,8 @@ class ProxySettings(Settings, frozen=True):
 def as_flags(options: Mapping[str, Any]) -> list[str]:
     """Return settings as the options of a command. A value of `...` is left for the reader."""
     flags = []
-    for name, values in options.items():
+    for setting, values in options.items():
+        name = setting.replace("_", "-")
         for value in values if type(values) is tuple else [values]:
             if value is False:
                 flags.append(f"--no-{name}")
@@ -418,6 +422,8 @@ def load(kind: type[S], config: str | os.PathLike[str] | None, given: Mapping[st
         raise SettingsError(f"{origins[name]}: {cause[0].lower()}{cause[1:]}") from None
     if settings.kv_replay and "kv_events" not in values:  # kv_events="" turns both off
         raise SettingsError(f"{origins['kv_replay']}: it needs kv_events")
+    if settings.kv_replay == "auto":
+        raise SettingsError(f"{origins['kv_replay']}: set only kv_events to auto")
     feeds, replays = len(endpoints(settings.kv_events)), len(endpoints(settings.kv_replay))
     if feeds and replays and feeds != replays:
         raise SettingsError(f"{origins['kv_replay']}: it needs as many endpoints as kv_events")

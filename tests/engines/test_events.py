@@ -17,14 +17,13 @@ from starlette.testclient import TestClient
 
 from tests import standin
 from tests.support import VLLM_EVENTS, VLLM_REPLAY, VLLM_URL, free_port, passage, until
-from weaver import Weaver, api
+from weaver import Weaver
 from weaver.api import runtime_of
 from weaver.engines import connect, events, holdings, kv_listener, lookup
 from weaver.planner.plan import decision_of
 from weaver.prompt import PromptBuilder
 from weaver.proxy import create_app
 from weaver.rag.answer import Answerer
-from weaver.settings import load
 
 BLOCK = 16
 
@@ -407,6 +406,8 @@ def neighbours():
         (1, {"kv_events": "ipc://a,ipc://b"}, "it has 2, and `replicas` has 1"),
         (2, {"kv_events": "ipc://a", "replicas": 2}, "only on tcp://"),
         (1, {"kv_events": "ipc://a,ipc://b", "kv_replay": "ipc://c"}, "as many endpoints"),
+        (1, {"kv_events": "auto", "kv_replay": "ipc://c"}, "the engine tells that"),
+        (1, {"kv_events": "ipc://a", "kv_replay": "auto"}, "only kv_events"),
         (1, {"kv_events": "ipc://a,ipc://a", "replicas": 2}, "stands twice"),
         (1, {"kv_events": "tcp://127.0.0.1:1,127.0.0.1:2"}, "an address such as"),
     ],
@@ -420,7 +421,7 @@ def test_endpoints_that_do_not_fit_the_replicas_are_refused(ranks, settings, cau
 @pytest.fixture
 def stack(monkeypatch):
     """Each Weaver has `kv_events="auto"`."""
-    monkeypatch.setattr(api, "load", lambda *given: load(*given).but(kv_events="auto"))
+    monkeypatch.setenv("WEAVER_KV_EVENTS", "auto")
     monkeypatch.setattr(lookup, "RETRY", 0.02)
     with ExitStack() as stack:
         yield stack
