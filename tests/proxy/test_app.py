@@ -8,13 +8,14 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests import standin
-from tests.proxy.shapes import A, B, chat, webui, woven
+from tests.proxy import scripted
+from tests.proxy.shapes import A, B, chat, tagged, webui, woven
 from tests.standin import DONE, words
 from tests.support import chunks
 from weaver import Weaver
 from weaver.api import runtime_of
 from weaver.planner.plan import decision_of
-from weaver.proxy import create_app
+from weaver.proxy import create_app, relay
 from weaver.rewrite import body as bodies
 from weaver.support.threads import LIGHT
 
@@ -156,3 +157,23 @@ def test_a_stored_response_is_continued_on_the_replica_that_has_it():
     ):
         body = {"input": "And?", "previous_response_id": "r1"}
         assert [client.post("/v1/responses", json=body).status_code for _ in "abc"] == [200] * 3
+
+
+def test_a_request_is_recorded_after_it_has_left_but_before_the_next_is_planned(monkeypatch):
+    monkeypatch.setattr(relay, "_RECORD_WITHIN", 3600)
+    with scripted.upstream() as upstream:
+        application = create_app(upstream.url, tag="doc")
+        recorded = []
+
+        def answer(tried):
+            recorded.append(application.state.runtime.state.stats().requests)
+            if len(recorded) == 1:
+                client.post(CHAT, json=chat(tagged([B, A], "How?")))
+            return scripted.said(tried, "Yes")
+
+        upstream.answer = answer
+        with TestClient(application) as client:
+            client.post(CHAT, json=chat(tagged([A, B])))
+            assert application.state.runtime.state.stats().requests == 2
+    assert recorded == [0, 1]
+    assert upstream.tries[1].body == chat(tagged([A, B], "How?"))

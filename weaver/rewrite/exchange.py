@@ -101,6 +101,7 @@ class Exchange:
         self.body = self._request.raw
         """To send at this try."""
         self._added_headers: dict[str, str] = {}
+        self._is_recorded = True  # whether the latest try is
         self._is_noted = is_repeated
         self._is_unbound = False
         self._is_settled = False
@@ -141,14 +142,27 @@ class Exchange:
             headers.append((name.encode(), b",".join(values)))
         return headers
 
-    def sending(self) -> None:
-        """Record the try, since concurrent requests share a prefix that is still being computed."""
+    def sending(self, record_later: bool = False) -> None:
+        """Begin a try. With `record_later`, call `record` before any other request is rewritten."""
+        self._is_recorded = False
+        if self.outgoing:
+            with self._guarded("did not record a request"):
+                self.verdict = self._rewriter.verdict(self.outgoing)
+        else:
+            self.verdict = "fallback" if self._refused else self.reason
+        if not record_later:
+            self.record()
+
+    def record(self) -> None:
+        """Record the try, once. That cannot wait for the reply's end, since concurrent requests
+        share a prefix that is still being computed.
+        """
+        if self._is_recorded:
+            return
+        self._is_recorded = True
         with self._guarded("did not record a request"):
             if self.outgoing:
                 self._rewriter.record(self._request, self.outgoing)
-                self.verdict = self._rewriter.verdict(self.outgoing)
-            else:
-                self.verdict = "fallback" if self._refused else self.reason
             if not self._is_noted:
                 self._is_noted = True
                 self._rewriter.note(self._request, self.outgoing)
@@ -218,6 +232,7 @@ class Exchange:
 
     def settle(self) -> None:
         """The reply has ended, or was dropped. Only a token shows that the prompt was computed."""
+        self.record()
         if self._is_settled or self.outgoing is None:
             return
         self._is_settled = True
@@ -252,6 +267,7 @@ class Exchange:
 
     def cancel(self) -> None:
         """The prompt has not reached the engine."""
+        self.record()
         if self.outgoing:
             with self._guarded("did not take a request back"):
                 self._rewriter.cancel(self.outgoing)
@@ -354,6 +370,7 @@ class Exchange:
     def _remember_answers(self) -> None:
         """This is done before the client has the reply's end, and so before its next call."""
         while self.reply and self.outgoing and self.reply.answers:
+            self.record()
             with self._guarded("did not remember an answer's labels"):
                 self._rewriter.remember(self._request, self.outgoing, self.reply.answers.pop())
 
