@@ -85,7 +85,7 @@ class Document(NamedTuple):
     @property
     def heading(self) -> str:
         """What stands around its text and tells it from a copy elsewhere, such as a title."""
-        return "".join(each for each in self.bare if isinstance(each, str)).strip()
+        return "".join(words_of(self.bare)).strip()
 
 
 class Layout(IntEnum):

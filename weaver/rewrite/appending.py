@@ -71,14 +71,10 @@ class Conversation(NamedTuple):
     words: str
     is_bare: bool
     """Whether those words are the user's alone, with no template."""
+    earlier: Earlier
+    """The documents in those turns."""
     answer: tuple[str, str] = ("", "")
     """As the client got it, and as the model wrote it."""
-
-    def runs(self) -> dict[int, Run]:
-        return {index: turn.run for index, turn in sorted(self.turns.items()) if turn.run}
-
-    def earlier(self) -> Earlier:
-        return Earlier(run.documents for run in self.runs().values())
 
 
 def chat_of(came: Transcript) -> Chat | None:
@@ -278,7 +274,7 @@ def _shared_start(one: str, other: str) -> int:
 
 def has_label_of(kept: Conversation, prompt: Transcript) -> bool:
     """Tell whether the client's request has a number that is a kept document's label."""
-    labels = {each.own_label for run in kept.runs().values() for each in run.documents} - {""}
+    labels = {each.own_label for each in kept.earlier.documents} - {""}
     return bool(labels) and not labels.isdisjoint(numbers_in(texts_of(prompt)))
 
 
@@ -293,7 +289,7 @@ def extended(chat: Chat, kept: Conversation) -> Transcript:
         if prompt.turns[index].role == "user":
             break
         turns[index] = _as_written(prompt.turns[index], *kept.answer)
-    runs = kept.runs()
+    runs = {index: turn.run for index, turn in kept.turns.items() if turn.run}
     last = max(runs)
     is_unchanged = _own(runs[last]) == _own(chat.run) and not runs[last].choice.cuts
     if chat.question and is_unchanged and not prompt.dropped:
@@ -341,7 +337,7 @@ def _own(run: Run) -> list[tuple[str, str, str]]:
 
 def _continuing(run: Run, kept: Conversation) -> Run:
     """A document that comes again has the label that it had."""
-    labels = kept.earlier().labels(run.documents)
+    labels = kept.earlier.labels(run.documents)
     documents = (
         document._replace(own_label=label if run.labelled else "")
         for document, label in zip(run.documents, labels, strict=True)
@@ -367,4 +363,5 @@ def conversation_of(name: bytes, chat: Chat, sent: Transcript) -> Conversation |
             turns[index] = turn._replace(run=turn.run.choose(layout=Layout.AS_SENT))
         elif index == chat.asked or turn.before != chat.prompt.turns[index].before:
             turns[index] = turn
-    return Conversation(name, turns, chat.asked, chat.words(), chat.question is not None)
+    earlier = Earlier(turn.run.documents for turn in turns.values() if turn.run)
+    return Conversation(name, turns, chat.asked, chat.words(), chat.question is not None, earlier)

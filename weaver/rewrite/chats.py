@@ -16,9 +16,8 @@ from weaver.rewrite.planning import MARGIN, Held
 from weaver.rewrite.recall import Allowed, named
 from weaver.rewrite.references import shorten
 from weaver.rewrite.simulation import Length, TokenFit
-from weaver.rewrite.text import characters, joined, turn_parts
+from weaver.rewrite.text import MESSAGE_TOKENS, characters, turn_text
 
-_MESSAGE_TOKENS = 5
 _MOST_CHARACTERS = 4.5
 """In a token, whatever the engine has counted, since some leave out what was cached."""
 _ANSWERS = 16
@@ -62,7 +61,7 @@ class Chats:
     def find(self, came: Transcript, allowed: Allowed) -> Thread | None:
         """Return None for a request whose documents stay as the other steps would have them."""
         chat = None if allowed.reader is None or allowed.off else appending.chat_of(came)
-        if chat is None or (chat.run.labelled and (allowed.labels_stay or allowed.has_tools)):
+        if chat is None or (chat.run.labelled and allowed.bar_on_kept_labels):
             return None
         if chat.question is not None and not allowed.relocates:
             return None
@@ -153,29 +152,31 @@ class Chats:
         return None
 
     def _why_not_right(self, chat: Chat, kept: Conversation, allowed: Allowed) -> str:
-        is_labelled = any(run.labelled for run in kept.runs().values())
-        is_barred = allowed.labels_stay or allowed.has_tools
-        if (is_labelled and is_barred) or appending.has_label_of(kept, chat.prompt):
+        is_labelled = any(each.label for each in kept.earlier.documents)
+        if (is_labelled and allowed.bar_on_kept_labels) or appending.has_label_of(
+            kept, chat.prompt
+        ):
             return "labels"
         retrievals = [run.documents for _, run in chat.prompt.runs()]
-        if self._versions.outdate(chat.prompt.context, kept.earlier(), retrievals):
+        if self._versions.outdate(chat.prompt.context, kept.earlier, retrievals):
             return "version"
         return ""
 
     def _why_not_worth(
         self, chat: Chat, kept: Conversation, sent: Transcript, room: int, gain: float, held: Held
     ) -> str:
-        lengths = self._lengths(sent.turns)
-        own = self._lengths(chat.prompt.turns)
+        texts = list(map(turn_text, sent.turns))
+        lengths = self._lengths(texts)
+        own = self._lengths(map(turn_text, chat.prompt.turns))
         tools = self._tokens(sent.tools)
         total = tools + sum(lengths)
         counted = self._reported.get(kept.name)
         uncounted = sum(lengths[kept.asked + 1 :]) if counted else total
-        least = sum(characters(joined(turn_parts(turn))) for turn in sent.turns) / _MOST_CHARACTERS
+        least = sum(map(characters, texts)) / _MOST_CHARACTERS
         if max((counted or 0) + MARGIN * uncounted, least) > room:
             return "window"
-        if _is_bound(chat):  # which would lose its thinking otherwise
-            return ""
+        if any(turn.binds for turn in chat.prompt.turns[: chat.asked]):
+            return ""  # it would lose its thinking otherwise
         if total > GROWTH * (tools + sum(own)):
             return "length"
         cached = held.share * (tools + sum(lengths[: chat.asked]))
@@ -183,8 +184,7 @@ class Chats:
         self._evicted = _MEMORY * self._evicted + (1 - _MEMORY) * is_evicted
         if self._holds_answers.get(sent.start) is None and not is_evicted:  # only a try can tell
             cached += self._tokens(kept.answer[1])
-        earlier = kept.earlier()
-        lacked, returned = earlier.returning(chat.run.documents)
+        lacked, returned = kept.earlier.returning(chat.run.documents)
         self._lacked = _MEMORY * self._lacked + lacked
         self._returned = _MEMORY * self._returned + returned
 
@@ -194,18 +194,17 @@ class Chats:
         answer = max(settings.answer_tokens, self._tokens(kept.answer[1]))
         price = replace(settings.cost, answer=settings.decode_price * answer).expected
         cost = price(total, cached, held.trust)
-        absent = earlier.absent_from(chat.run.documents)
-        cost += added * self._evicted - min(absent, added) * self._returned / max(
-            self._lacked, 1e-9
-        )
+        absent = kept.earlier.absent_from(chat.run.documents)
+        return_rate = self._returned / max(self._lacked, 1e-9)
+        cost += added * self._evicted - min(absent, added) * return_rate
         users = appending.user_turns(sent.turns[: chat.asked])
         history_first = sum(own[: users[-1]]) * (not is_evicted)
         documents_first = sum(own[: users[0]]) + gain * own[chat.asked]
         otherwise = tools + max(history_first, documents_first)
         return "" if cost < price(tools + sum(own), otherwise, held.trust) else "cost"
 
-    def _lengths(self, turns: Iterable[Turn]) -> list[float]:
-        return [_MESSAGE_TOKENS + self._tokens(joined(turn_parts(turn))) for turn in turns]
+    def _lengths(self, turns: Iterable[str]) -> list[float]:
+        return [MESSAGE_TOKENS + self._tokens(text) for text in turns]
 
     def _tokens(self, text: str) -> float:
         return self._fit.tokens(Length.of(text))
@@ -222,7 +221,3 @@ def _rival(prompt: Transcript, asked: int, reader: Hashable, question: str) -> b
     """Name a question by its last line, and by the answer before it."""
     before = appending.answer_before(prompt, asked) or ""
     return digest("not kept", prompt.context, reader, question, text=before)
-
-
-def _is_bound(chat: Chat) -> bool:
-    return any(turn.binds for turn in chat.prompt.turns[: chat.asked])

@@ -11,7 +11,7 @@ from cachetools import TLRUCache
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite.appending import Conversation
 from weaver.rewrite.memory import Memory, number
-from weaver.rewrite.text import characters, joined, turn_parts
+from weaver.rewrite.text import characters, joined, turn_text
 from weaver.support.faults import logger
 from weaver.support.threads import Worker
 
@@ -77,8 +77,7 @@ class Kept:
 
     def put(self, name: bytes, conversation: Conversation, lease: Lease) -> None:
         """A name that comes with other documents, in any worker, then restores neither."""
-        runs = conversation.runs().values()
-        texts = (each.text for run in runs for each in run.documents)
+        texts = (each.text for each in conversation.earlier.documents)
         entry = Entry(conversation, lease, number(text=joined(sorted(texts))))
         is_alone = self._memory.get(name) in (None, (entry.mark,))
         self._memory.keep(name, (entry.mark,) if is_alone else _SEVERAL)
@@ -130,6 +129,6 @@ def _size(entry: Entry) -> int:
     size = sum(map(len, (conversation.words, *conversation.answer)))
     for turn in conversation.turns.values():
         documents = turn.run.documents if turn.run else ()
-        size += _TURN + characters(joined(turn_parts(turn)))
+        size += _TURN + characters(turn_text(turn))
         size += sum(_TURN + characters(each.text) for each in documents)
     return size

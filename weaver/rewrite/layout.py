@@ -29,7 +29,7 @@ from weaver.rewrite.memory import Memory, Recent, digest
 from weaver.rewrite.recall import recalled
 from weaver.rewrite.references import Pointers, has_moved
 from weaver.rewrite.templates import any_words, asks_first
-from weaver.rewrite.text import joined, tokens, turn_parts
+from weaver.rewrite.text import MESSAGE_TOKENS, joined, tokens, turn_parts, turn_text
 
 _WINDOW = 128
 """Requests that the mean covers, roughly."""
@@ -96,7 +96,6 @@ POINTER = "(See above.)"
 _OUTGROWN = 1.5
 """A chat's history goes first again once it is so many times the gain. At 1 they are equal, but
 the change itself costs a turn with neither cached."""
-_MESSAGE_TOKENS = 5
 _LABEL_TOKENS = 12
 """What a label of weaver's adds, beside a pointer and in the key."""
 
@@ -360,4 +359,4 @@ def _chunk(identity: str, document: Document) -> Chunk:
 
 
 def _length(turns: Iterable[Turn]) -> int:
-    return sum(_MESSAGE_TOKENS + tokens(joined(turn_parts(turn))) for turn in turns)
+    return sum(MESSAGE_TOKENS + tokens(turn_text(turn)) for turn in turns)

@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from weaver.formats.transcript import Choice, Layout, Part, Run, Transcript, Turn
-from weaver.rewrite.labels import Edit, Labels, edited, shifted
+from weaver.rewrite.labels import Edit, edited, shifted
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.text import joined, turn_parts
 
@@ -32,6 +32,11 @@ class Allowed(NamedTuple):
     has_tools: bool = False
     room: int = 0
     """The tokens that a prompt may have once weaver has added documents to it."""
+
+    @property
+    def bar_on_kept_labels(self) -> str:
+        """Why no labelled document may be sent in a later turn, if none may."""
+        return "labels" if self.labels_stay else "tools" if self.has_tools else ""
 
 
 def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
@@ -163,7 +168,7 @@ def restore(prompt: Transcript, memory: Memory) -> Transcript:
 
     Only documents that are sent ahead of an answer count, so that no later turn can change it.
     """
-    if not Labels.of(prompt):
+    if not any(each.own_label for _, run in prompt.runs() for each in run.documents):
         return prompt
     moved = (run for _, run in prompt.runs() if run.choice.layout)
     labels = {each.own_label: each.label for run in moved for each in run.documents}

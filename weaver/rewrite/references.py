@@ -75,11 +75,11 @@ def shorten(prompt: Transcript) -> Transcript:
             if short is None and rank in cuts:
                 short = render(document.text, () if turn.added else cuts[rank])
             documents.append(_with_short(document, short))
-        if not turn.listed:  # which a chat template may leave out
+        if points and not turn.listed:  # which a chat template may leave out
             for each in (each for each in documents if each.short is None):
                 whole.setdefault(_key(each.text, run.coding), set()).add(each.heading)
         changed[index] = run._replace(documents=tuple(documents))
-        if run.guessed:
+        if points and run.guessed:
             sent = (documents[rank] for rank in shown(changed[index]))
             neighbours.update(pairwise(each.text if each.short is None else "" for each in sent))
     return prompt.with_runs(changed)

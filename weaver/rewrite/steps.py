@@ -1,7 +1,8 @@
 """All the steps, in their order. The proxy, the hooks and `weaver replay` run these same ones."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from weaver.core.changes import EVERYTHING
@@ -31,7 +32,7 @@ class Rewritten(NamedTuple):
     """As the steps took it, with what is known of its turns and runs."""
     prompt: Transcript
     planned: Planned
-    gain: Gain | None
+    gain: Callable[[], Gain] | None
     choices: dict[bytes, Numbers]
     thread: Thread | None
 
@@ -81,7 +82,7 @@ class Steps:
         longer = None
         if thread:
             held = partial(self._planning.held, opening, scope)
-            first = gain.least if gain else 0
+            first = gain().least if gain else 0
             thread, longer = self._chats.extend(thread, prompt, allowed, first, held)
         prompt = layout.with_layout(longer, (), Layout.AS_SENT) if longer else afresh
         prompt = _choose_labels(prompt)
@@ -93,7 +94,8 @@ class Steps:
         prompt = shorten(layout.lend(prompt))
         planned = self._planning.plan(prompt, allowed, opening, scope, avoid, phase)
         prompt = self._planning.apply(prompt, planned)
-        prompt = shorten(layout.lend(prompt))  # again, since the plan may have cut
+        if planned.plan.added or any(run.choice.cuts or run.guessed for _, run in prompt.runs()):
+            prompt = shorten(layout.lend(prompt))  # again, since it depends on the plan
         chosen = choices(prompt) | chat_layout | cutting.first_questions(prompt, memory)
         return Rewritten(came, prompt, planned, gain, chosen, thread)
 
@@ -102,7 +104,7 @@ class Steps:
         self._planning.record(rewritten.planned, tokens)
         self._templates.learn(rewritten.came)
         if rewritten.gain:
-            self._gains.record(rewritten.gain)
+            self._gains.record(rewritten.gain())
         for name, numbers in rewritten.choices.items():
             self._memory.keep(name, numbers)
 
@@ -143,13 +145,16 @@ class Steps:
 
     def _choose_layout(
         self, prompt: Transcript, allowed: Allowed
-    ) -> tuple[Transcript, Gain | None, dict[bytes, Numbers]]:
-        """Also return the gain that was weighed, and the layout to which a chat is to keep."""
+    ) -> tuple[Transcript, Callable[[], Gain] | None, dict[bytes, Numbers]]:
+        """Also return a move's gain, which is predicted once it is needed, and the layout to which
+        a chat is to keep.
+        """
         offer = layout.offer(prompt) if allowed.chunks_first else None
         if offer is None:
             return layout.with_layout(prompt, (), Layout.AS_SENT), None, {}
-        gain = self._gains.predict(prompt.context, offer.prefix, offer.chunks)
-        chosen = layout.choose(offer, gain.tokens, self._memory)
+        gain = cache(partial(self._gains.predict, prompt.context, offer.prefix, offer.chunks))
+        may_pay = offer.cost < math.inf
+        chosen = layout.choose(offer, gain().tokens, self._memory) if may_pay else Layout.AS_SENT
         kept = {offer.chat: (int(chosen),)} if offer.chat else {}
         return layout.with_layout(prompt, offer.sources, chosen), gain, dict(kept)
 

@@ -7,6 +7,9 @@ from weaver.formats.transcript import Coding, Document, Hashed, Mark, Part, Run,
 from weaver.formats.wire import as_json
 from weaver.inputs.tokens import estimate
 
+MESSAGE_TOKENS = 5
+"""What a chat template puts around a message."""
+
 
 def tokens(text: str) -> int:
     return text.tokens if isinstance(text, Hashed) else estimate(text)
@@ -89,6 +92,10 @@ def _closing(run: Run) -> str:
 def turn_parts(turn: Turn) -> tuple[Part, ...]:
     """Return a turn as it is sent."""
     return (*turn.before, *run_parts(turn.run), *turn.after) if turn.run else turn.before
+
+
+def turn_text(turn: Turn) -> str:
+    return joined(turn_parts(turn))
 
 
 def _encoded(text: str, run: Run) -> str:

@@ -29,7 +29,7 @@ _FALSE_STARTS = 16
 """Brackets that turn out not to start JSON. Each costs a pass over the text."""
 
 _decode = json.JSONDecoder(parse_int=float).raw_decode  # a very long integer is slow to convert
-_OPENING = re.compile(r'\{\s*+"|(?:\[\s*+){1,4}+["{]')
+_OPENING = re.compile(r'\{\s*+"|\[\s*+(?:\[\s*+){0,3}+["{]')
 _PUNCTUATION = re.compile(r"[\s,:]*+")
 _VALUE = re.compile(rf"(?<!\\)({STRING})(\s*+:\s*+({STRING}|[-\d][\d.eE+-]*+)?)?")
 """A string; or a name, with its value if that is a string or a number."""

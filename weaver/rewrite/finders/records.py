@@ -21,6 +21,7 @@ _LEAD = re.compile(
 )
 """How a header's line starts: `Title:`, `Source 1:`, `[1]` or `== Document 1`."""
 _NUMBER = re.compile(r"(?<![\d.])\d{1,9}+(?!\.?\d)")
+_TO_LAST_NUMBER = re.compile(r"(?s)\A.*[\d\n]")
 _BEFORE_NUMBER = 6
 _LONGEST_HEADER = 2000
 _BEFORE_ECHO = 200
@@ -150,7 +151,7 @@ def _numbers(text: str, extent: Extent) -> dict[tuple[str, int], Span]:
     for start, end in ((extent.start, extent.text), (extent.text_end, extent.end)):
         for number in _NUMBER.finditer(text, start, min(end, start + _LONGEST_HEADER)):
             before = text[max(number.start() - _BEFORE_NUMBER, start) : number.start()]
-            name = re.sub(r"(?s)\A.*[\d\n]", "", before)
+            name = _TO_LAST_NUMBER.sub("", before)
             times[name] += 1
             numbers[name, times[name]] = number.span()
     return numbers

@@ -6,7 +6,7 @@ from cachetools import LRUCache
 
 from weaver.formats.transcript import Transcript, Turn, words_of
 from weaver.rewrite.finders.finder import Span
-from weaver.rewrite.text import joined, turn_parts
+from weaver.rewrite.text import joined, turn_text
 
 _BRANCHES = 4
 """A user's turn that has been followed by so many others is a fixed example or a greeting."""
@@ -45,7 +45,7 @@ def _names(came: Transcript) -> Iterator[int]:
     name = hash(came.context)
     for turn in came.turns[: 2 * _LONGEST_PREAMBLE]:
         if turn.role == "user":
-            name = hash((name, joined(turn_parts(turn))))
+            name = hash((name, turn_text(turn)))
             yield name
 
 
