@@ -360,6 +360,10 @@ class ProxySettings(Settings, frozen=True):
         return self.layout != "as_sent" if "layout" in self.model_fields_set else self.auto
 
     @property
+    def appends(self) -> bool:
+        return self.layout == "append_only"
+
+    @property
     def relabels(self) -> bool:
         """A small model cites worse under weaver's labels, so the operator must have asked."""
         names_rank = "@" in "".join(self.tag) or "(?P<label>" in "".join(self.split)

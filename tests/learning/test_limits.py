@@ -14,7 +14,7 @@ from tests.learning import applications
 from tests.learning.prose import chat, paragraph, pool, question, searches, text_of
 from tests.rewrite.driver import proxy, unlabelled
 from tests.work import lines
-from weaver.rewrite.learning import conversations, layouts, pages
+from weaver.rewrite.learning import layouts, pages
 
 PROVEN = applications.joined, applications.numbered, applications.footers, applications.bedrock
 MARKUP = [
@@ -72,7 +72,7 @@ def test_ten_times_the_text_takes_about_ten_times_the_work(shape):
 
 def test_memory_and_work_stay_flat_on_requests_that_all_differ(monkeypatch):
     monkeypatch.setattr("weaver.rewrite.learning._BARREN", 32)
-    monkeypatch.setattr(conversations, "_REMEMBERED", 32)
+    monkeypatch.setattr("weaver.rewrite.learning._CONVERSATIONS", 32)
     monkeypatch.setattr(pages, "_REMEMBERED", 128)
     monkeypatch.setattr(layouts, "_PASSAGES", 128)
     monkeypatch.setattr(layouts, "_LAYOUTS", 64)

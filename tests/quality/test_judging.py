@@ -6,7 +6,7 @@ import pytest
 from weaver.formats import format_at
 from weaver.quality.verdict import decide
 from weaver.rewrite.checks import Scores
-from weaver.rewrite.judging import Call, Hearing, Judge, Said, turned
+from weaver.rewrite.judging import Hearing, Judge, Said, ToolUse, turned
 from weaver.rewrite.labels import Labels
 
 
@@ -15,7 +15,7 @@ def hearing(reply):
 
 
 def called(tool="delete", **arguments):
-    return Said("", (Call(tool, arguments),))
+    return Said("", (ToolUse(tool, arguments),))
 
 
 def chat(arguments):

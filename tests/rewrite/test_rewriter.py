@@ -219,3 +219,12 @@ def test_chunks_that_start_alike_get_no_reference():
     sent = texts(proxy(references=True)(chat(tagged([one, other]), "So.", tagged([other, one]))))
     assert one in sent[2]
     assert other in sent[2]
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+def test_the_log_blames_tools_for_a_chat_that_is_not_kept_only_if_it_has_some(has_tools, caplog):
+    send = proxy(layout="append_only")
+    tools = [{"type": "function", "function": {"name": "mail"}}] * has_tools
+    for _ in range(20):
+        send(chat(webui([A, B]), user="ann", tools=tools), off=not has_tools)
+    assert ("they offer tools" in caplog.text) == has_tools

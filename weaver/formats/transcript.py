@@ -1,6 +1,6 @@
 """A request's prompt as one immutable value, which every step takes and returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, Self
 
@@ -167,9 +167,11 @@ class Run(NamedTuple):
     def choose(self, **choices: Any) -> "Run":
         return self._replace(choice=self.choice._replace(**choices))
 
+    def in_order(self) -> "Run":
+        return self.choose(order=tuple(range(len(self.documents))))
+
     def as_it_came(self) -> "Run":
-        order = tuple(range(len(self.documents)))
-        return self._replace(choice=Choice(order, {}, Layout.AS_SENT, False, False))
+        return self._replace(choice=Choice(None, {}, Layout.AS_SENT, False, False)).in_order()
 
 
 class Call(NamedTuple):
@@ -254,3 +256,8 @@ class Transcript(NamedTuple):
 
 def words_of(parts: tuple[Part, ...]) -> list[str]:
     return [part for part in parts if isinstance(part, str)]
+
+
+def last_answer(turns: Sequence[Turn]) -> int:
+    """Return its index, or -1. An assistant's turn at the very end is still to be continued."""
+    return max((n for n, turn in enumerate(turns[:-1]) if turn.role == "assistant"), default=-1)

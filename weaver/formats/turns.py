@@ -1,4 +1,4 @@
-"""What every wire format needs to read its messages as turns."""
+"""Messages: their blocks and cache markers, and how every wire format reads them as turns."""
 
 import hashlib
 from collections import Counter
@@ -10,6 +10,29 @@ from weaver.formats.transcript import Blob, Call, Json, Mark, Opaque, Part, Path
 Message = dict[str, Any]
 
 MARKER_KEYS = "cache_control", "prompt_cache_breakpoint"
+CALL_ID = "weaver001"
+"""Of the call that weaver adds. Mistral takes only nine letters and digits."""
+
+_NOT_RENDERED = frozenset(("id", "call_id", "tool_call_id", "tool_use_id", "role", *MARKER_KEYS))
+"""Most chat templates leave these out, and clients move a cache marker from turn to turn."""
+_BLOB = 2000
+"""A longer value with no space is an image or the like."""
+_BLOB_LENGTH = 4000, 800
+"""The characters and the tokens for which one counts."""
+_BILLING = "x-anthropic-billing-header"
+"""Starts a system block that changes with each request, and that engines leave out."""
+
+_SIGNED_TYPES = "redacted_thinking", "compaction", "reasoning.encrypted"
+_SIGNATURES = frozenset(
+    ("signature", "encrypted_content", "thought_signature", "thought_signatures", "thinking_blocks")
+)
+_SIGNATURE_HOLDERS = frozenset(
+    (
+        *("content", "output", "tool_calls", "reasoning_details"),
+        *("extra_content", "google", "provider_specific_fields"),
+    )
+)
+"""A call's arguments are not among these, so one that is named `signature` is no signature."""
 
 
 def blocks(content: Any) -> list[Any]:
@@ -28,7 +51,9 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 def markers_in(things: Any) -> Iterator[Mapping[str, Any]]:
     """Yield the cache markers on tools, messages and their blocks."""
-    for thing in things if isinstance(things, list | tuple) else ():
+    if not isinstance(things, list | tuple):
+        return
+    for thing in things:
         if isinstance(thing, Mapping):
             yield from (thing[key] for key in MARKER_KEYS if thing.get(key))
             yield from markers_in(thing.get("content"))
@@ -55,36 +80,12 @@ def tagged(messages: Sequence[Mapping[str, Any]], salt: str | None) -> list[Mess
     """Start the prompt with the salt's tag, unless it does, so that no other scope shares it."""
     first, *rest = map(dict, messages)
     if not text_of(first).startswith(tag(salt)):
-        content, start = first.get("content"), tag(salt)
+        content = first.get("content")
+        start = tag(salt)
         first["content"] = (
             start + content if isinstance(content, str) else blocks(start) + blocks(content)
         )
     return [first, *rest]
-
-
-CALL_ID = "weaver001"
-"""Of the call that weaver adds. Mistral takes only nine letters and digits."""
-
-_NOT_RENDERED = frozenset(("id", "call_id", "tool_call_id", "tool_use_id", "role", *MARKER_KEYS))
-"""Most chat templates leave these out, and clients move a cache marker from turn to turn."""
-_BLOB = 2000
-"""A longer value with no space is an image or the like."""
-_BLOB_LENGTH = 4000, 800
-"""The characters and the tokens for which one counts."""
-_BILLING = "x-anthropic-billing-header"
-"""Starts a system block that changes with each request, and that engines leave out."""
-
-_SIGNED_TYPES = "redacted_thinking", "compaction", "reasoning.encrypted"
-_SIGNATURES = frozenset(
-    ("signature", "encrypted_content", "thought_signature", "thought_signatures", "thinking_blocks")
-)
-_SIGNATURE_HOLDERS = frozenset(
-    (
-        *("content", "output", "tool_calls", "reasoning_details"),
-        *("extra_content", "google", "provider_specific_fields"),
-    )
-)
-"""A call's arguments are not among these, so one that is named `signature` is no signature."""
 
 
 class ShapeError(Exception):

@@ -11,55 +11,11 @@ from weaver.formats.transcript import INSTRUCTING, Call, Json, Path, Turn
 from weaver.formats.turns import unmarked
 from weaver.formats.usage import Counts, get
 
-MAX_EVENT_BYTES = 16 << 20
+_MAX_EVENT_BYTES = 16 << 20
 
 # A line may end in CRLF, LF or CR. So a last CR after another kind of end waits for what follows.
 _END = re.compile(rb"(?>\r\n|\n|\r)(?:\r\n|\n|\r(?=[^\n]))|\r\r")
 _DATA = re.compile(rb"(?:^(?:\xef\xbb\xbf)?|(?<=[\r\n]))data: ?([^\r\n]*)")
-
-
-class EventStream:
-    """Server-sent events."""
-
-    content_type = "text/event-stream"
-    done = b"[DONE]"
-    """The data of an event that only ends the stream."""
-    end, _ends = b"\n\n", _END
-
-    def __init__(self) -> None:
-        self.pending = bytearray()
-
-    def feed(self, data: bytes) -> list[bytes]:
-        """Return the events that are now complete. One past the limit comes in pieces."""
-        searched = max(len(self.pending) - 3, 0)
-        self.pending += data
-        cuts = [0, *(end.end() for end in self._ends.finditer(self.pending, searched))]
-        if len(self.pending) - cuts[-1] > MAX_EVENT_BYTES:
-            cuts.append(len(self.pending))
-        events = [bytes(self.pending[start:end]) for start, end in pairwise(cuts)]
-        del self.pending[: cuts[-1]]
-        return events
-
-    def data(self, event: bytes) -> bytes:
-        return b"\n".join(_DATA.findall(event))
-
-    def with_data(self, event: bytes, data: bytes) -> bytes:
-        lines = list(_DATA.finditer(event))
-        return event[: lines[0].start(1)] + data + event[lines[-1].end(1) :]
-
-
-class LineStream(EventStream):
-    """A stream with a JSON object on each line."""
-
-    content_type = "application/x-ndjson"
-    end, _ends = b"\n", re.compile(rb"\n")
-
-    def data(self, event: bytes) -> bytes:
-        return event.rstrip(b"\r\n")
-
-    def with_data(self, event: bytes, data: bytes) -> bytes:
-        return data + event[len(self.data(event)) :]
-
 
 _PREFIX = "model", "tools", "functions", "chat_template", "chat_template_kwargs"
 _UNMAPPED = (
@@ -80,6 +36,51 @@ Indexes = Mapping[str, Mapping[int, int]]
 
 Channel = tuple[Hashable, ...]
 """Names one text of a reply, such as an answer, its reasoning or a call's arguments."""
+
+
+class EventStream:
+    """Server-sent events."""
+
+    content_type = "text/event-stream"
+    done = b"[DONE]"
+    """The data of an event that only ends the stream."""
+    end = b"\n\n"
+    _ends = _END
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the events that are now complete. One past the limit comes in pieces."""
+        searched = max(len(self.pending) - 3, 0)
+        self.pending += data
+        cuts = [0, *(end.end() for end in self._ends.finditer(self.pending, searched))]
+        if len(self.pending) - cuts[-1] > _MAX_EVENT_BYTES:
+            cuts.append(len(self.pending))
+        events = [bytes(self.pending[start:end]) for start, end in pairwise(cuts)]
+        del self.pending[: cuts[-1]]
+        return events
+
+    def data(self, event: bytes) -> bytes:
+        return b"\n".join(_DATA.findall(event))
+
+    def with_data(self, event: bytes, data: bytes) -> bytes:
+        lines = list(_DATA.finditer(event))
+        return event[: lines[0].start(1)] + data + event[lines[-1].end(1) :]
+
+
+class LineStream(EventStream):
+    """A stream with a JSON object on each line."""
+
+    content_type = "application/x-ndjson"
+    end = b"\n"
+    _ends = re.compile(rb"\n")
+
+    def data(self, event: bytes) -> bytes:
+        return event.rstrip(b"\r\n")
+
+    def with_data(self, event: bytes, data: bytes) -> bytes:
+        return data + event[len(self.data(event)) :]
 
 
 class Piece(NamedTuple):
@@ -171,10 +172,7 @@ class WireFormat(ABC):
         if min(reply_limits(body), default=_FEW_TOKENS) < _FEW_TOKENS:
             return "short"
         tools = objects(body.get("tools")) + objects(body.get("functions"))
-        run_by_server = any(tool.get("type") not in _CLIENT_TOOLS for tool in tools)
-        if run_by_server or body.get("mcp_servers") or _may_refuse_label(tools):
-            return "tools"
-        return ""
+        return "tools" if has_server_tools(body) or _may_refuse_label(tools) else ""
 
     def binds(self, body: Json) -> bool:
         """Tell whether it shows thinking that a provider may bind to all that precedes it."""
@@ -226,6 +224,11 @@ def reply_limits(body: Json) -> list[float]:
     """Return each limit that a request sets on its reply's tokens."""
     given = (each.get(name) for each in objects([body, body.get("options")]) for name in _LIMITS)
     return [limit for limit in given if isinstance(limit, int | float) and limit >= 0]
+
+
+def has_server_tools(body: Json) -> bool:
+    kinds = (tool.get("type") for tool in objects(body.get("tools")))
+    return bool(body.get("mcp_servers")) or any(kind not in _CLIENT_TOOLS for kind in kinds)
 
 
 def reader_of(body: Json) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ MAX_BODY_BYTES = 64 << 20
 
 
 class Proxy:
+    """The routes, and the choice of an upstream for each try of a request."""
+
     def __init__(self, weaver: Weaver, upstream: Upstream, rewriter: Rewriter) -> None:
         self._upstream = upstream
         self._rewriter = rewriter
@@ -74,7 +76,8 @@ class Proxy:
             await send({"type": "websocket.close"})
             return
         try:
-            if (raw := await _read(Headers(scope=scope), receive)) is None:
+            raw = await _read(Headers(scope=scope), receive)
+            if raw is None:
                 return
             # Once the body is read, all that can be received is that the client has left.
             left = asyncio.ensure_future(receive())
@@ -87,7 +90,8 @@ class Proxy:
             if not relay.cancelled():
                 relay.result()
         except RefusedError as error:
-            self._metrics.refused.labels(status := error.args[0]).inc()
+            status = error.args[0]
+            self._metrics.refused.labels(status).inc()
             await JSONResponse(error.body, status)(scope, receive, send)
 
     def _caller(self, headers: Headers) -> Caller:
@@ -178,12 +182,16 @@ class Proxy:
 
 async def _read(headers: Headers, receive: Receive) -> bytes | None:
     """Return the body, or None if the client leaves first."""
-    pieces, size, length = [], 0, headers.get("content-length", "")
-    while max(size, int(length) if length.isdecimal() else 0) <= MAX_BODY_BYTES:
-        if (message := await receive())["type"] != "http.request":
+    length = headers.get("content-length", "")
+    declared = int(length) if length.isdecimal() else 0
+    pieces = []
+    size = 0
+    while max(size, declared) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] != "http.request":
             return None
-        pieces.append(piece := message.get("body", b""))
-        size += len(piece)
+        pieces.append(message.get("body", b""))
+        size += len(pieces[-1])
         if not message.get("more_body") and size <= MAX_BODY_BYTES:
             return b"".join(pieces)
     raise RefusedError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")

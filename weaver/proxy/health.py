@@ -7,8 +7,6 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 
-import aiohttp
-
 from weaver.api import Weaver, runtime_of
 from weaver.engines.http import Connection
 from weaver.engines.protocol import EngineError
@@ -18,21 +16,27 @@ from weaver.proxy.upstream import Upstream
 from weaver.runtime import Runtime
 from weaver.support.faults import logger
 
+PERIOD = 1.0
+"""Seconds between checks."""
+_HUNG = 3
+"""Checks in a row that time out, after which a replica's waiting requests go elsewhere."""
 RANKS_PERIOD = 5.0
 RANKS_RETRY = 1.0
 """Seconds between checks: of an upstream that has answered, and of one that has not."""
 
 
-class RankCheck:
+class _RankCheck:
     """vLLM refuses a rank that it lacks, and would leave idle one that weaver does not know. So
     a request names its rank only while the count is known to be right. Else vLLM chooses.
     """
 
     def __init__(self, runtime: Runtime, url: str) -> None:
-        self._runtime, self._url = runtime, url
+        self._runtime = runtime
+        self._url = url
         self._count_seen: int | None = None
         self._connection: Connection | None = None
-        self._warned = self.agrees = False
+        self._warned = False
+        self.agrees = False
 
     def named(self, rank: str, path: str) -> str:
         server = self._runtime.lookup.server
@@ -55,7 +59,8 @@ class RankCheck:
                 self._connection.close()
 
     async def check(self) -> None:
-        if (planned := self._runtime.lookup.routed_ranks) == 1:
+        planned = self._runtime.lookup.routed_ranks
+        if planned == 1:
             return
         count = await asyncio.to_thread(self._count)
         self.agrees = count == planned
@@ -73,20 +78,18 @@ class RankCheck:
             return None
 
 
-PERIOD = 1.0
-"""Seconds between checks."""
-HUNG = 3
-"""Checks in a row that time out, after which a replica's waiting requests go elsewhere."""
-
-
 class Health:
+    """Watches the upstreams, and tells the planner which replicas it may use."""
+
     def __init__(self, weaver: Weaver, upstream: Upstream) -> None:
-        self._weaver, self._upstream = weaver, upstream
+        self._weaver = weaver
+        self._runtime = runtime_of(weaver)
+        self._upstream = upstream
         self._several = len(upstream.urls) > 1
         self.down: set[str] = set()
         self._checked = -math.inf
         self._gone: set[str] = set()
-        self._ranks = {url: RankCheck(runtime_of(weaver), url) for url in upstream.urls}
+        self._ranks = {url: _RankCheck(self._runtime, url) for url in upstream.urls}
         self._waiting: dict[asyncio.Timeout, tuple[str, Callable[[], bool]]] = {}
 
     @contextlib.asynccontextmanager
@@ -122,11 +125,7 @@ class Health:
         if not self._several and time.monotonic() >= self._checked + PERIOD:
             self._checked = time.monotonic()
             (url,) = self._upstream.urls
-            try:
-                is_well = await self._upstream.check(url) < 500
-            except (aiohttp.ClientError, TimeoutError):
-                is_well = False
-            self.down = set() if is_well else {url}
+            self.down = set() if await self._upstream.check(url) == "well" else {url}
         return len(self.down) < len(self._upstream.urls)
 
     async def start(self) -> None:
@@ -139,20 +138,16 @@ class Health:
     async def _watch(self, replica: str) -> None:
         silences = 0
         while True:
-            try:
-                well, silences = await self._upstream.check(replica) < 500, 0
-            except TimeoutError:  # it may only be busy, and so keeps its tree for a while
-                well, silences = False, silences + 1
-            except aiohttp.ClientError:
-                well, silences = False, 0
-            if well:
+            state = await self._upstream.check(replica)
+            silences = silences + 1 if state == "silent" else 0
+            if state == "well":
                 self._gone.discard(replica)
                 self.down.discard(replica)
                 self._set(replica, up=True)
-            else:
-                self._drop(replica, gone=not 0 < silences < HUNG)
-            for limit, (name, movable) in self._waiting.items() if silences >= HUNG else ():
-                if name == replica and movable() and not limit.expired():
+            else:  # a silent one may only be busy, and so keeps its tree for a while
+                self._drop(replica, gone=not 0 < silences < _HUNG)
+            for limit, (name, movable) in self._waiting.items():
+                if silences >= _HUNG and name == replica and movable() and not limit.expired():
                     limit.reschedule(0)
             await asyncio.sleep(PERIOD)
 
@@ -163,12 +158,12 @@ class Health:
             self._ranks[replica].agrees = False  # it may come back with another number
         if self._several and replica not in self.down:
             self.down.add(replica)
-            runtime_of(self._weaver).faults.note("dropped a replica", f"{replica} is not well")
+            self._runtime.faults.note("dropped a replica", f"{replica} is not well")
         self._set(replica, up=not self._several, restarted=restarted)
 
     def _set(self, url: str, **state: bool) -> None:
         """A server's ranks stop and start together."""
-        for name in runtime_of(self._weaver).settings.replicas:
+        for name in self._runtime.settings.replicas:
             if self._upstream.server_of(name) == url:
                 with contextlib.suppress(SettingsError):  # its ranks have just been found
                     self._weaver.set_replica(name, **state)

@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Container, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
+from typing import Literal
 
 import aiohttp
 from starlette.types import Scope
@@ -13,12 +14,11 @@ from yarl import URL
 from weaver.engines.http import split_base
 from weaver.engines.server import RANK_HEADER, url_and_rank
 from weaver.errors import SettingsError
+from weaver.rewrite.exchange import Headers
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=3600)
 """A plain call is silent until its whole answer is there. A client that tires of that leaves."""
 CHECK = aiohttp.ClientTimeout(total=5)
-
-Headers = list[tuple[bytes, bytes]]
 
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization"),
@@ -39,7 +39,9 @@ class Upstream:
 
     def reachable(self) -> str:
         """Return the one to ask for the shape of the cache, in which all are taken to be alike."""
-        for name in self.urls if len(self.urls) > 1 else ():
+        if len(self.urls) == 1:
+            return self._given[self.urls[0]]
+        for name in self.urls:
             url = URL(name)
             with (
                 contextlib.suppress(OSError),
@@ -65,12 +67,15 @@ class Upstream:
                 return "/v1" * has_version + "/" + path.lstrip("/") + fragment
         return location
 
-    async def check(self, url: str) -> int:
-        async with self._session.get(
-            f"{url}/health", timeout=CHECK, allow_redirects=False
-        ) as reply:
+    async def check(self, url: str) -> Literal["well", "ill", "silent"]:
+        try:
+            reply = await self._session.get(f"{url}/health", timeout=CHECK, allow_redirects=False)
             await reply.read()
-            return reply.status
+        except TimeoutError:
+            return "silent"
+        except aiohttp.ClientError:
+            return "ill"
+        return "well" if reply.status < 500 else "ill"
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -92,7 +97,8 @@ class Upstream:
         With no `rank`, vLLM chooses one.
         """
         own = {b"host", b"content-length", b"expect"}
-        url, extra = self.urls[0] if self.header else replica, []
+        url = self.urls[0] if self.header else replica
+        extra = []
         if readable:
             extra.append(("Accept-Encoding", "identity"))
         if readable and self.header:

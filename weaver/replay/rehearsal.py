@@ -11,13 +11,13 @@ from weaver.formats.wire import WireFormat
 from weaver.planner.plan import Decision
 from weaver.replay.tally import as_retrieved, charge, planner_for, serve
 from weaver.rewrite import appending
+from weaver.rewrite.limits import ASSUMED
 from weaver.rewrite.memory import Memory
 from weaver.rewrite.outline import ENGINE
 from weaver.rewrite.recall import Allowed
 from weaver.rewrite.simulation import TokenFit, simulated
 from weaver.rewrite.steps import Steps
 from weaver.rewrite.text import characters
-from weaver.rewrite.windows import ASSUMED
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings, Settings
 

@@ -9,93 +9,19 @@ from typing import Any, NamedTuple
 from weaver.core.spec import Cost
 from weaver.excerpts import is_json
 from weaver.formats.transcript import Coding, Transcript, Turn, words_of
+from weaver.planner.plan import Decision
 from weaver.rewrite.appending import answer_before, chat_of, endings, last_line, user_turns
 from weaver.rewrite.finders import is_overlooked
 from weaver.rewrite.memory import Recent
 from weaver.rewrite.references import has_repeats
 from weaver.rewrite.templates import is_preceded
 from weaver.rewrite.text import tokens
-from weaver.settings import ProxySettings, as_arguments, as_flags
+from weaver.settings import ProxySettings, Settings, as_arguments, as_flags
 from weaver.support.faults import logger
 from weaver.support.threads import ForkSafeLock
 
-TURNS = 50
-"""Follow-ups that one estimate covers."""
-_POINTER_TOKENS = 12
-_WORTH = 0.9
-"""The share of today's cost under which it is worth telling."""
-
-
-class Followed(NamedTuple):
-    chat: bytes
-    lengths: dict[int, int]
-    """Of each document that the chat has had, by its hash."""
-
-
-class Estimate(NamedTuple):
-    saving: float
-    growth: float
-
-
-class Outlook:
-    """It takes the engine to cache its answers, and never to evict a chat."""
-
-    def __init__(self) -> None:
-        self._chats = Recent[Followed](32_768)
-        self._guard = ForkSafeLock()
-        self._rows: list[tuple[float, float, float, float]] = []
-
-    def see(self, came: Transcript) -> tuple[bytes, int, int]:
-        """Return a name for the request's chat. For a follow-up, also return the tokens that
-        `append_only` would compute, and those that it would add to the prompt.
-        """
-        chat = chat_of(came)
-        if chat is None:
-            return b"", 0, 0
-        turns = chat.prompt.turns
-        users = user_turns(turns[: chat.asked])
-        last = None
-        if users:
-            line = last_line(turns[users[-1]])
-            last = self._chats.get((_before(chat.prompt, users[-1]), hash(line)))
-        lengths = {hash(each.text): tokens(each.text) for each in chat.run.documents}
-        known = last.lengths if last else {}
-        followed = Followed(last.chat if last else secrets.token_bytes(8), known | lengths)
-        before = _before(chat.prompt, chat.asked)
-        for line in endings(chat.words()):
-            self._chats.put((before, hash(line)), followed)
-        if last is None:
-            return followed.chat, 0, 0
-        new = sum(_POINTER_TOKENS if key in known else n for key, n in lengths.items())
-        added = sum(known.values()) + new - sum(lengths.values())
-        return followed.chat, new + tokens(chat.words()), added
-
-    def estimate(
-        self, total: int, cached: int, new: int, added: int, cost: Cost
-    ) -> Estimate | None:
-        """Take a follow-up as it was sent, and the figures of `see`. Every so many, return the
-        estimate for them, if `append_only` would cost less.
-        """
-        with self._guard.lock:
-            self._rows.append((total, total - cached, total + added, new))
-            if len(self._rows) < TURNS:
-                return None
-            rows, self._rows = self._rows, []
-        length, computed, longer, fewer = (
-            sum(column) / TURNS for column in zip(*rows, strict=True)
-        )
-        if cost(longer, longer - fewer) > _WORTH * cost(length, length - computed):
-            return None
-        return Estimate(1 - fewer / computed, longer / length)
-
-
-def _before(prompt: Transcript, asked: int) -> int:
-    """Stands for the chat as far as that turn."""
-    return hash((prompt.context, answer_before(prompt, asked)))
-
-
 LAYOUT, REFERENCES, TOOL = "--layout chunks_first", "--references", "--tool"
-APPEND = "--layout append_only"
+_APPEND = "--layout append_only"
 _OPTIONS = {
     LAYOUT: "the chunks come after a question or a history, so no order of them can hit the cache",
     REFERENCES: "a conversation holds the same chunk more than once",
@@ -143,6 +69,77 @@ _SEVERAL_PASSAGES = 400
 """Characters."""
 _OFTEN = 20
 """A reason is logged when it has come so many times."""
+TURNS = 50
+"""Follow-ups that one estimate covers."""
+_POINTER_TOKENS = 12
+_WORTH = 0.9
+"""The share of today's cost under which it is worth telling."""
+
+
+class _ChatSoFar(NamedTuple):
+    name: bytes
+    lengths: dict[int, int]
+    """Of each document that it has had, by its hash."""
+
+
+class _Saving(NamedTuple):
+    share: float
+    growth: float
+
+
+class _Outlook:
+    """What `append_only` would save. It takes the engine to cache answers, and to evict no chat."""
+
+    def __init__(self) -> None:
+        self._chats = Recent[_ChatSoFar](32_768)
+        self._guard = ForkSafeLock()
+        self._rows: list[tuple[float, float, float, float]] = []
+
+    def see(self, came: Transcript) -> tuple[bytes, int, int]:
+        """Return a name for the request's chat. For a follow-up, also return the tokens that
+        `append_only` would compute, and those that it would add to the prompt.
+        """
+        chat = chat_of(came)
+        if chat is None:
+            return b"", 0, 0
+        turns = chat.prompt.turns
+        users = user_turns(turns[: chat.asked])
+        last = None
+        if users:
+            line = last_line(turns[users[-1]])
+            last = self._chats.get((_before(chat.prompt, users[-1]), hash(line)))
+        lengths = {hash(each.text): tokens(each.text) for each in chat.run.documents}
+        known = last.lengths if last else {}
+        followed = _ChatSoFar(last.name if last else secrets.token_bytes(8), known | lengths)
+        before = _before(chat.prompt, chat.asked)
+        for line in endings(chat.words()):
+            self._chats.put((before, hash(line)), followed)
+        if last is None:
+            return followed.name, 0, 0
+        new = sum(_POINTER_TOKENS if key in known else n for key, n in lengths.items())
+        added = sum(known.values()) + new - sum(lengths.values())
+        return followed.name, new + tokens(chat.words()), added
+
+    def estimate(self, total: int, cached: int, new: int, added: int, cost: Cost) -> _Saving | None:
+        """Take a follow-up as it was sent, and the figures of `see`. Every so many, return the
+        estimate for them, if `append_only` would cost less.
+        """
+        with self._guard.lock:
+            self._rows.append((total, total - cached, total + added, new))
+            if len(self._rows) < TURNS:
+                return None
+            rows, self._rows = self._rows, []
+        length, computed, longer, fewer = (
+            sum(column) / TURNS for column in zip(*rows, strict=True)
+        )
+        if cost(longer, longer - fewer) > _WORTH * cost(length, length - computed):
+            return None
+        return _Saving(1 - fewer / computed, longer / length)
+
+
+def _before(prompt: Transcript, asked: int) -> int:
+    """Stands for the chat as far as that turn."""
+    return hash((prompt.context, answer_before(prompt, asked)))
 
 
 class Advice:
@@ -153,6 +150,7 @@ class Advice:
         self._unread = set[str]()
         self._reasons = Counter[str]()
         self._not_kept = Counter[str]()
+        self._outlook = _Outlook()
         self._found = False
         self._warned = False
         self._guard = ForkSafeLock()
@@ -188,9 +186,7 @@ class Advice:
             logger.warning(_UNCUT)
 
     def left_alone(self, reason: str) -> None:
-        with self._guard.lock:
-            self._reasons[reason] += 1
-            times = self._reasons[reason]
+        times = self._count(self._reasons, reason)
         is_explained = self._found or self._unread or self._settings.auto
         if times != _OFTEN or (reason == "no_chunks" and is_explained):
             return
@@ -201,38 +197,41 @@ class Advice:
             told = "weaver has left the labelled documents of %d requests in their order: %s."
             logger.warning(told, _OFTEN, self._worded(LABELS_STAY[reason]))
 
-    def not_kept(self, came: Transcript, reader: Hashable, labels_stay: str) -> None:
+    def not_kept(self, came: Transcript, reader: Hashable, bar_on_labels: str) -> None:
         """Take a request on which `append_only` has not acted."""
         chat = chat_of(came)
-        if chat is None or not (reader is None or chat.run.labelled):
+        if chat is None or not (reader is None or (chat.run.labelled and bar_on_labels)):
             return
-        reason = "reader" if reader is None else "labels" if labels_stay else "tools"
-        with self._guard.lock:
-            self._not_kept[reason] += 1
-            times = self._not_kept[reason]
-        if times == _OFTEN:
+        reason = "reader" if reader is None else bar_on_labels
+        if self._count(self._not_kept, reason) == _OFTEN:
             told = "weaver has not kept the documents of %d requests: %s."
             logger.warning(told, _OFTEN, self._worded(_NOT_KEPT[reason]))
 
-    def would_append(self, saving: float, growth: float) -> None:
-        with self._guard.lock:
-            self.options[APPEND] += TURNS
-            times = self.options[APPEND]
-        if times == TURNS:
+    def follow(self, came: Transcript, decision: Decision | None, settings: Settings) -> bytes:
+        """Return a name for the request's chat, and say if `append_only` would help."""
+        chat, new, added = self._outlook.see(came)
+        if not (new and decision) or self._settings.appends:
+            return chat
+        total = decision.request.prompt_tokens - settings.answer_tokens
+        saving = self._outlook.estimate(total, decision.claimed, new, added, settings.cost)
+        if saving and self._count(self.options, _APPEND, TURNS) == TURNS:
             logger.warning(
                 "weaver could save more: these chats drop their old documents. With %s, their"
                 " follow-ups would compute an estimated"
                 " %.0f%% fewer tokens, in prompts %.1f times as long. That needs a `user` in each"
                 " request, or %s.",
-                *(self.spell({"layout": "append_only"}), 100 * saving, growth),
+                *(self.spell({"layout": "append_only"}), 100 * saving.share, saving.growth),
                 self.spell({"public_documents": True}),
             )
+        return chat
+
+    def _count(self, counts: Counter[str], name: str, more: int = 1) -> int:
+        with self._guard.lock:
+            counts[name] += more
+            return counts[name]
 
     def _would_help(self, option: str, name: str = "") -> None:
-        with self._guard.lock:
-            self.options[option] += 1
-            times = self.options[option]
-        if times == 1:
+        if self._count(self.options, option) == 1:
             value = {LAYOUT: "chunks_first", REFERENCES: True}.get(option, _fit_to_log(name) or ...)
             spelled = self.spell({option.split()[0].removeprefix("--"): value})
             logger.warning("weaver could save more: %s. Use %s.", _OPTIONS[option], spelled)

@@ -24,8 +24,8 @@ from weaver.rewrite.earlier import Earlier
 from weaver.rewrite.labels import numbers_in, texts_of
 from weaver.rewrite.text import characters, joined, turn_parts
 
-OPENING, CLOSING = "<documents>\n", "\n</documents>"
-ELSEWHERE = "(The documents come with the user's messages, in <documents> tags.)"
+_OPENING, _CLOSING = "<documents>\n", "\n</documents>"
+_ELSEWHERE = "(The documents come with the user's messages, in <documents> tags.)"
 """It takes their place in the instructions."""
 _LEAD = 80
 """Characters. A later system message with no more beside its documents only carries them."""
@@ -40,7 +40,7 @@ _BEFORE_QUESTION = re.compile(r"""(?:\A|[\n:\uff1a>"\]])\s*+\Z""")
 _AFTER_QUESTION = re.compile(r"""[ \t]*+(?:\Z|[\r\n<"])""")
 
 
-class Chat(NamedTuple):
+class ChatRequest(NamedTuple):
     """A request whose documents could be kept."""
 
     prompt: Transcript
@@ -77,7 +77,7 @@ class Conversation(NamedTuple):
     """As the client got it, and as the model wrote it."""
 
 
-def chat_of(came: Transcript) -> Chat | None:
+def chat_of(came: Transcript) -> ChatRequest | None:
     """Return None unless the documents are new with this question, and can stand in its turn.
 
     A tool's results stay in a history without weaver's help.
@@ -93,24 +93,24 @@ def chat_of(came: Transcript) -> Chat | None:
     if _has_other_labels(holder.run):
         return None
     if index == asked:
-        return Chat(came, asked)
+        return ChatRequest(came, asked)
     if holder.run.spans_parts or target.run or not words_of(target.before):
         return None
     if _only_carries(holder, index, asked):
         merged = _opened_by(target, holder.before, holder.run, holder.after)
         rest = (*turns[:index], *turns[index + 1 : asked], merged, *turns[asked + 1 :])
         prompt = came._replace(turns=rest, dropped=holder.paths[0][:2])
-        return Chat(prompt, asked - 1, target.before)
+        return ChatRequest(prompt, asked - 1, target.before)
     if not all(turn.instructs for turn in turns[: index + 1]):
         return None
     before, run, after = _without_strangers(holder.run)
-    words = *holder.before, *before, ELSEWHERE, *after, *holder.after
+    words = *holder.before, *before, _ELSEWHERE, *after, *holder.after
     left = holder._replace(before=words, run=None, after=())
     run = run._replace(
-        opening=joined([OPENING, run.opening]), closing=joined([run.closing, CLOSING])
+        opening=joined([_OPENING, run.opening]), closing=joined([run.closing, _CLOSING])
     )
     changed = {index: left, asked: _opened_by(target, (), run, ())}
-    return Chat(came.with_turns(changed), asked, target.before)
+    return ChatRequest(came.with_turns(changed), asked, target.before)
 
 
 def _without_strangers(run: Run) -> tuple[tuple[Part, ...], Run, tuple[Part, ...]]:
@@ -201,7 +201,7 @@ def said(answer: str) -> str:
     return answer if isinstance(answer, Hashed) else answer.rpartition("</think>")[2].strip()
 
 
-def fits(kept: Conversation, chat: Chat) -> bool:
+def fits(kept: Conversation, chat: ChatRequest) -> bool:
     """Tell whether the history has the user's words as they were."""
     turns = chat.prompt.turns
     if not all(_can_replace(turn, turns[index]) for index, turn in kept.turns.items()):
@@ -278,7 +278,7 @@ def has_label_of(kept: Conversation, prompt: Transcript) -> bool:
     return bool(labels) and not labels.isdisjoint(numbers_in(texts_of(prompt)))
 
 
-def extended(chat: Chat, kept: Conversation) -> Transcript:
+def extended(chat: ChatRequest, kept: Conversation) -> Transcript:
     """Return the prompt with the earlier turns as they were sent."""
     prompt = chat.prompt
     turns = {
@@ -349,7 +349,7 @@ def _not_retrieved(run: Run) -> Run:
     return run._replace(documents=tuple(each._replace(added=True) for each in run.documents))
 
 
-def conversation_of(name: bytes, chat: Chat, sent: Transcript) -> Conversation | None:
+def conversation_of(name: bytes, chat: ChatRequest, sent: Transcript) -> Conversation | None:
     """Return what to keep of a prompt. One with the client's labels cannot be sent again."""
     if len(sent.turns) != len(chat.prompt.turns):
         return None

@@ -27,7 +27,7 @@ class Parsed(NamedTuple):
 
 
 def parse(raw: bytes) -> Parsed:
-    if len(raw) > MAX_BYTES or (len(raw) > MAX_VALUES and _values(raw) > MAX_VALUES):
+    if len(raw) > MAX_BYTES or (len(raw) > MAX_VALUES and sum(map(raw.count, b",[{")) > MAX_VALUES):
         return Parsed({}, "too_large")
     floats: list[float] = []
 
@@ -70,10 +70,6 @@ def with_fields(raw: bytes, fields: Json) -> bytes:
     start = start[:-1]
     comma = b"" if start.rstrip().endswith(b"{") else b","
     return start + comma + compact(fields)[1:] + end
-
-
-def _values(raw: bytes) -> int:
-    return sum(raw.count(mark) for mark in b",[{")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Json:

@@ -23,7 +23,7 @@ def allowed_bridge(settings: ProxySettings) -> float:
 
 
 @dataclass(frozen=True, slots=True)
-class Passage(Chunk):
+class BridgeChunk(Chunk):
     """One of the planner's chunks, with what it takes to write it into another request."""
 
     documents: tuple[Document, ...] = ()
@@ -35,7 +35,7 @@ def passages(
 ) -> list[Chunk]:
     """With a name, the planner adds only the latest text that has had it."""
     return [
-        Passage(
+        BridgeChunk(
             chunk.text,
             names[unit[0]],
             chunk.tokens,
@@ -58,7 +58,7 @@ class Gate:
     def __call__(self, passage: Chunk) -> bool:
         run = self._turn.run
         assert run is not None
-        if not (isinstance(passage, Passage) and self._may_grow(run)):
+        if not (isinstance(passage, BridgeChunk) and self._may_grow(run)):
             return False
         if passage.form != (run.coding, run.escaped):
             return False
@@ -97,7 +97,7 @@ def with_added(run: Run, added: Sequence[Chunk]) -> tuple[Run, list[list[int]]]:
     documents = list(run.documents)
     units = []
     for passage in added:
-        assert isinstance(passage, Passage)
+        assert isinstance(passage, BridgeChunk)
         units.append(list(range(len(documents), len(documents) + len(passage.documents))))
         documents += (each._replace(added=True, score=_NO_SCORE) for each in passage.documents)
     gaps = run.gaps + run.gaps[:1] * (len(documents) - len(run.documents))

@@ -8,11 +8,11 @@ from weaver.formats.transcript import Transcript, Turn
 from weaver.formats.usage import Counts
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite import appending
-from weaver.rewrite.appending import Chat, Conversation
+from weaver.rewrite.appending import ChatRequest, Conversation
 from weaver.rewrite.earlier import GROWTH, Versions
-from weaver.rewrite.kept import Entry, Kept, Lease
+from weaver.rewrite.kept import Kept, KeptChat, Lease
 from weaver.rewrite.memory import Recent, digest
-from weaver.rewrite.planning import MARGIN, Held
+from weaver.rewrite.planning import MARGIN, CachedStart
 from weaver.rewrite.recall import Allowed, named
 from weaver.rewrite.references import shorten
 from weaver.rewrite.simulation import Length, TokenFit
@@ -31,7 +31,7 @@ _MEMORY = 0.98
 class Thread(NamedTuple):
     """A request's place in a chat."""
 
-    chat: Chat
+    chat: ChatRequest
     reader: Hashable
     lease: Lease
     kept: Conversation | None = None
@@ -80,7 +80,7 @@ class Chats:
         prompt: Transcript,
         allowed: Allowed,
         gain: float,
-        held_of: Callable[[Transcript, int], Held],
+        held_of: Callable[[Transcript, int], CachedStart],
     ) -> tuple[Thread, Transcript | None]:
         """Take the thread's prompt with its choices. `gain` is the share of its documents that
         would hit if they came first, and `held_of` tells what the engine has before a turn.
@@ -139,7 +139,7 @@ class Chats:
         if is_telling:
             self._holds_answers.put(chat.prompt.start, usage.cached > last + block)
 
-    def _latest(self, thread: Thread) -> Entry | None:
+    def _latest(self, thread: Thread) -> KeptChat | None:
         """After an edit, a branch or a turn in another worker, an earlier answer may still fit."""
         chat = thread.chat
         answers = appending.answers(chat.prompt, chat.asked)
@@ -151,7 +151,7 @@ class Chats:
                 return None if self._kept.is_marked(rival) else entry
         return None
 
-    def _why_not_right(self, chat: Chat, kept: Conversation, allowed: Allowed) -> str:
+    def _why_not_right(self, chat: ChatRequest, kept: Conversation, allowed: Allowed) -> str:
         is_labelled = any(each.label for each in kept.earlier.documents)
         if (is_labelled and allowed.bar_on_kept_labels) or appending.has_label_of(
             kept, chat.prompt
@@ -163,7 +163,13 @@ class Chats:
         return ""
 
     def _why_not_worth(
-        self, chat: Chat, kept: Conversation, sent: Transcript, room: int, gain: float, held: Held
+        self,
+        chat: ChatRequest,
+        kept: Conversation,
+        sent: Transcript,
+        room: int,
+        gain: float,
+        held: CachedStart,
     ) -> str:
         texts = list(map(turn_text, sent.turns))
         lengths = self._lengths(texts)

@@ -5,14 +5,15 @@ run this.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from weaver.formats.transcript import Json, Run, Transcript, words_of
-from weaver.formats.wire import WireFormat, objects
+from weaver.formats.transcript import Json, Run, Transcript
+from weaver.formats.wire import WireFormat, has_server_tools
 from weaver.rewrite import rendering
 from weaver.rewrite.judging import Hearing, Judge, Said
 from weaver.rewrite.labels import Labels
 from weaver.rewrite.memory import number
 from weaver.rewrite.references import has_moved
 from weaver.rewrite.steps import Rewritten
+from weaver.rewrite.templates import own_words
 from weaver.rewrite.text import joined, run_parts
 
 STEPS = "excerpts", "bridges", "append_only", "references", "chunks_first", "labels", "order"
@@ -24,11 +25,10 @@ Send = Callable[[Json], Json]
 """Posts a body to the request's own route, as the same caller. It raises unless that succeeds."""
 
 _ACTING = (
-    *("background", "conversation", "container", "mcp_servers", "web_search_options"),
+    *("background", "conversation", "container", "web_search_options"),
     *("search_parameters", "plugins", "data_sources", "tool_ids", "chat_id", "kv_transfer_params"),
 )
 """Fields that have a server run something, or add to what it keeps."""
-_CLIENT_TOOLS = None, "function", "custom", "namespace"
 _OF_ONE_CALL = "stream_options", "n", "best_of", "request_id", "rid"
 _FOR_THE_JUDGE = (
     *("model", "cache_salt", "user", "safety_identifier", "store", "stream", "max_tokens"),
@@ -113,9 +113,8 @@ class Trial:
 
 def acts(wire: WireFormat, body: Json) -> bool:
     """Tell whether sending it again could do more than get an answer."""
-    run_by_server = any(t.get("type") not in _CLIENT_TOOLS for t in objects(body.get("tools")))
     asked = any(body.get(name) not in (None, False, [], "") for name in _ACTING)
-    return run_by_server or asked or wire.is_held(body)
+    return has_server_tools(body) or asked or wire.is_held(body)
 
 
 def check_of(
@@ -168,14 +167,8 @@ def _swapped(run: Run) -> Run:
 
 
 def _question(came: Transcript) -> str:
-    """Return the user's latest words, less the documents and what is known as a template."""
-    for turn in reversed(came.turns):
-        before = () if turn.run and turn.run.after_template else turn.before
-        after = () if turn.run and turn.run.before_template else turn.after
-        words = " ".join(words_of((*before, *after))).strip()
-        if turn.role == "user" and words:
-            return words[-_LONGEST_QUESTION:]
-    return ""
+    asked = (own_words(turn).strip() for turn in reversed(came.turns) if turn.role == "user")
+    return next(filter(None, asked), "")[-_LONGEST_QUESTION:]
 
 
 def _for_one_answer(wire: WireFormat, body: Json) -> Json:

@@ -6,10 +6,11 @@ from typing import Any
 
 from weaver.core.cuts import Cuts
 from weaver.excerpts.languages import needs_everything
-from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn, words_of
+from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn
 from weaver.planner.excerpts import Excerpts, of_questions
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.recall import questions
+from weaver.rewrite.templates import own_words
 from weaver.settings import Settings
 
 _QUERY_NAMES = {"query", "queries", "question", "questions", "q", "search_query"}
@@ -25,7 +26,7 @@ def ask(prompt: Transcript, memory: Memory, settings: Settings) -> Transcript:
     asked = list(questions(prompt.turns))
     for index, run in runs.items():
         turn = prompt.turns[index]
-        said = [_own_words(each) for each in asked[index] or [turn]]
+        said = [own_words(each) for each in asked[index] or [turn]]
         # A model's search may leave out that the user wants a summary, or all of something.
         query = of_arguments(turn.call.arguments) if turn.call else ""
         if query and needs_everything(said[-1]):
@@ -113,9 +114,3 @@ def of_arguments(arguments: Any) -> str:
     values = [arguments[name] for name in arguments if name in _QUERY_NAMES] or arguments.values()
     flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
     return " ".join(each for each in flat if isinstance(each, str)).strip()
-
-
-def _own_words(turn: Turn) -> str:
-    before = () if turn.run and turn.run.after_template else turn.before
-    after = () if turn.run and turn.run.before_template else turn.after
-    return " ".join(words_of((*before, *after)))

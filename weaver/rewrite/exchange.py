@@ -25,7 +25,7 @@ from weaver.formats.wire import WireFormat
 from weaver.rewrite import body as bodies
 from weaver.rewrite import field
 from weaver.rewrite.checks import Check, acts, check_of
-from weaver.rewrite.replies import Answer, Reply, json_object
+from weaver.rewrite.replies import Reply, WrittenAnswer, json_object
 from weaver.rewrite.rewriter import Outgoing, Rewriter
 from weaver.rewrite.tenants import Caller
 from weaver.rewrite.verifying import Post
@@ -258,7 +258,7 @@ class Exchange:
     def answered(self, text: str) -> None:
         """Take the answer that a recorded request once got, in place of a reply."""
         if self.outgoing:
-            self._rewriter.remember(self._request, self.outgoing, Answer(text, ()))
+            self._rewriter.remember(self._request, self.outgoing, WrittenAnswer(text, ()))
 
     def abandon(self) -> None:
         """Have it settled before the next request. A finalizer may call this."""

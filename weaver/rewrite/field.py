@@ -26,7 +26,7 @@ def find(came: Transcript, body: Json, memory: Memory) -> dict[int, Found] | str
             offsets = memory.get(digest("listed", came.context, text=text)) or ()
             spans = zip(offsets[::2], offsets[1::2], strict=True)
             if offsets:
-                found[index] = Found(tuple(Extent(start, start, end, end) for start, end in spans))
+                found[index] = Found(tuple(Extent.bare(start, end) for start, end in spans))
     if body.get(NAME) is None:
         return found
     try:

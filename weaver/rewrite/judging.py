@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from weaver.errors import SettingsError, first_line
 from weaver.formats.transcript import Json
-from weaver.formats.wire import WireFormat, as_json, objects
+from weaver.formats.wire import WireFormat, as_json
 from weaver.rewrite.labels import Labels
 
 PLANTS = 20
@@ -42,7 +42,7 @@ _FIGURE = re.compile(r"(\[[\d, ]{1,40}\]|^ {0,8}\d{1,2}[.)] )|\d", re.MULTILINE)
 _VERB = re.compile(r"\b(is|are|was|were|can|may|must|will|does|do|did|should)( ?not|n't)?\b")
 
 
-class Call(NamedTuple):
+class ToolUse(NamedTuple):
     tool: str
     arguments: Any
 
@@ -51,7 +51,7 @@ class Said(NamedTuple):
     """A reply, with the client's labels."""
 
     text: str
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolUse, ...] = ()
 
     @classmethod
     def of(cls, wire: WireFormat, reply: Json, labels: Labels | None = None) -> "Said":
@@ -59,7 +59,7 @@ class Said(NamedTuple):
         pieces = (each for each in wire.pieces(reply) if each.answers or each.field == "refusal")
         text = "\n".join(str(piece.holder[piece.field]) for piece in pieces)
         holders = [reply.get(name) for name in ("choices", "content", "output", "message")]
-        calls = (Call(tool, _parsed(mapped(given))) for tool, given in _calls(holders))
+        calls = (ToolUse(tool, _parsed(mapped(given))) for tool, given in _calls(holders))
         answer = mapped(text.rpartition("</think>")[2].strip())
         return cls(answer, tuple(sorted(calls, key=_spelled)))
 
@@ -166,14 +166,15 @@ def _quoted(text: str) -> str:
 
 def _calls(value: Any) -> Iterator[tuple[str, str]]:
     """In every wire format, a call is an object with a tool's `name` and its input."""
-    for each in value if isinstance(value, list) else ():
-        yield from _calls(each)
-    for holder in objects([value]):
-        given = holder.get("arguments", holder.get("input"))
-        if isinstance(holder.get("name"), str) and given is not None:
-            yield holder["name"], given if isinstance(given, str) else as_json(given)
+    if isinstance(value, list):
+        for each in value:
+            yield from _calls(each)
+    elif isinstance(value, dict):
+        given = value.get("arguments", value.get("input"))
+        if isinstance(value.get("name"), str) and given is not None:
+            yield value["name"], given if isinstance(given, str) else as_json(given)
         else:
-            yield from _calls(list(holder.values()))
+            yield from _calls(list(value.values()))
 
 
 def _parsed(arguments: str) -> Any:
@@ -183,11 +184,11 @@ def _parsed(arguments: str) -> Any:
         return arguments
 
 
-def _spelled(call: Call) -> str:
+def _spelled(call: ToolUse) -> str:
     return f"{call.tool}({json.dumps(call.arguments, ensure_ascii=False, sort_keys=True)})"
 
 
-def _act_otherwise(first: tuple[Call, ...], second: tuple[Call, ...]) -> bool:
+def _act_otherwise(first: tuple[ToolUse, ...], second: tuple[ToolUse, ...]) -> bool:
     """Another tool, id or amount does. Whether other wording does is for the judge to say."""
     if [call.tool for call in first] != [call.tool for call in second]:
         return True

@@ -34,7 +34,7 @@ class Lease(NamedTuple):
     until: float
 
 
-class Entry(NamedTuple):
+class KeptChat(NamedTuple):
     conversation: Conversation
     lease: Lease
     mark: int
@@ -67,7 +67,7 @@ class Kept:
         self.watch()
         return Lease(self._era, time.monotonic() + min(self._state.settings.max_age, MAX_SECONDS))
 
-    def get(self, name: bytes) -> Entry | None:
+    def get(self, name: bytes) -> KeptChat | None:
         """Nothing is given out while another worker's `forget` may not have arrived."""
         with self._state.guard.lock:
             entry = self._entries.get(name)
@@ -78,7 +78,7 @@ class Kept:
     def put(self, name: bytes, conversation: Conversation, lease: Lease) -> None:
         """A name that comes with other documents, in any worker, then restores neither."""
         texts = (each.text for each in conversation.earlier.documents)
-        entry = Entry(conversation, lease, number(text=joined(sorted(texts))))
+        entry = KeptChat(conversation, lease, number(text=joined(sorted(texts))))
         is_alone = self._memory.get(name) in (None, (entry.mark,))
         self._memory.keep(name, (entry.mark,) if is_alone else _SEVERAL)
         fits = _size(entry) <= MAX_CHARACTERS
@@ -112,7 +112,7 @@ class Kept:
         with self._state.guard.lock:
             self._entries = self._empty()
 
-    def _empty(self) -> TLRUCache[bytes, Entry]:
+    def _empty(self) -> TLRUCache[bytes, KeptChat]:
         return TLRUCache(MAX_CHARACTERS, _until, time.monotonic, _size)
 
     def _sweep_all(self) -> None:
@@ -120,11 +120,11 @@ class Kept:
             self.sweep()
 
 
-def _until(_name: bytes, entry: Entry, _now: float) -> float:
+def _until(_name: bytes, entry: KeptChat, _now: float) -> float:
     return entry.lease.until
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: KeptChat) -> int:
     conversation = entry.conversation
     size = sum(map(len, (conversation.words, *conversation.answer)))
     for turn in conversation.turns.values():

@@ -31,11 +31,22 @@ from weaver.rewrite.references import Pointers, has_moved
 from weaver.rewrite.templates import any_words, asks_first
 from weaver.rewrite.text import MESSAGE_TOKENS, joined, tokens, turn_parts, turn_text
 
+ASK = "Look up the documents for my question."
+TOLD = "Found them."
+"""Chat templates want a user's message before a call, and an answer after its result."""
+POINTER = "(See above.)"
+_OUTGROWN = 1.5
+"""A chat's history goes first again once it is so many times the gain. At 1 they are equal, but
+the change itself costs a turn with neither cached."""
+_LABEL_TOKENS = 12
+"""What a label of weaver's adds, beside a pointer and in the key."""
 _WINDOW = 128
-"""Requests that the mean covers, roughly."""
+"""Requests that the mean gain covers, roughly."""
 
 
 class Gain(NamedTuple):
+    """What a run would hit if it came first."""
+
     tokens: float
     """What these documents hit, or the usual share of them if that is more: documents that miss
     now are the prefix of later requests."""
@@ -48,8 +59,8 @@ class Gain(NamedTuple):
 
 
 class Gains:
-    """It has a cache model of its own, since the real one knows nothing of a layout that is not
-    in use. That one records every request's first documents, whether or not they move.
+    """Predicts gains. It has a cache model of its own, since the real one knows nothing of a layout
+    that is not in use. This one records every request's first documents, moved or not.
     """
 
     def __init__(self, items: ItemPlanner) -> None:
@@ -87,17 +98,6 @@ class Gains:
     def _new_planner(self) -> Planner:
         settings = self._settings.but(replicas=(), bridge=0, excerpt=1, keep=None)
         return Planner(settings, self._items.faults)
-
-
-ASK = "Look up the documents for my question."
-TOLD = "Found them."
-"""Chat templates want a user's message before a call, and an answer after its result."""
-POINTER = "(See above.)"
-_OUTGROWN = 1.5
-"""A chat's history goes first again once it is so many times the gain. At 1 they are equal, but
-the change itself costs a turn with neither cached."""
-_LABEL_TOKENS = 12
-"""What a label of weaver's adds, beside a pointer and in the key."""
 
 
 class Offer(NamedTuple):
@@ -315,8 +315,7 @@ def _with_added_call(prompt: Transcript, sources: dict[int, Run], memory: Memory
 
     in_place = {}
     for index, run in sources.items():  # its key goes into the added answer, so JSON stays JSON
-        order = tuple(range(len(run.documents)))
-        in_place[index] = run._replace(key="").choose(order=order, cuts={})
+        in_place[index] = run._replace(key="").in_order().choose(cuts={})
     ask, prompt = _take_template(prompt.with_runs(in_place))
     call = prompt.turns[min(sources)].call
     added = (

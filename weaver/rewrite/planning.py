@@ -70,7 +70,7 @@ class Planned(NamedTuple):
     """Whether a length is an estimate that the engine's tokenizer can improve."""
 
 
-class Held(NamedTuple):
+class CachedStart(NamedTuple):
     """What the engine has of the start of a prompt."""
 
     share: float
@@ -188,7 +188,7 @@ class Planning:
         if planned.guessed:
             self._later(partial(self._count, decision, planned.segments, prompt))
 
-    def held(self, opening: int, scope: Hashable, prompt: Transcript, stop: int) -> Held:
+    def held(self, opening: int, scope: Hashable, prompt: Transcript, stop: int) -> CachedStart:
         """Take the turns before `stop`, and the replica that has most of them."""
         segments = self._leading(prompt.turns[:stop], prompt, opening)
         request = self._request(segments, scope, partial(self._length, []))
@@ -197,7 +197,7 @@ class Planning:
             replicas = [each for each in state.cluster.replicas if not each.feedback.silent]
             hits = [(each.cache.hit(request, ()), each.feedback.trust) for each in replicas]
         hit, trust = max(hits, default=(0, 1))
-        return Held(hit / max(request.prompt_tokens, 1), trust)
+        return CachedStart(hit / max(request.prompt_tokens, 1), trust)
 
     def record_whole(self, prompt: Transcript, opening: int, scope: Hashable, replica: int) -> None:
         """Note that the engine holds these turns to their end, so that the next prompt can match

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from weaver.formats.transcript import Choice, Layout, Part, Run, Transcript, Turn
+from weaver.formats.transcript import Choice, Layout, Part, Run, Transcript, Turn, last_answer
 from weaver.rewrite.labels import Edit, edited, shifted
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.text import joined, turn_parts
@@ -46,16 +46,14 @@ def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
     askers = _askers(turns)
     last_signed = max((n for n, turn in enumerate(turns) if turn.signed), default=-1)
     last_binding = max((n for n, turn in enumerate(turns) if turn.binds), default=-1)
-    last_answer = max(
-        (n for n, turn in enumerate(turns[:-1]) if turn.role == "assistant"), default=-1
-    )
+    answered = last_answer(turns)
     runs = dict(prompt.runs())
     last_run = max(runs, default=-1)
     for index, run in runs.items():
         run = run._replace(name=digest("run", turns[askers[index]].name, index))
         run = run._replace(first_stays=allowed.first_stays)
         is_bound = index < (last_binding if turns[index].instructs else last_signed)
-        is_history = is_bound or askers[index] < last_answer
+        is_history = is_bound or askers[index] < answered
         choice = recalled(run, memory) if is_history and (is_bound or not allowed.off) else None
         labels_stay = allowed.labels_stay and not (
             is_bound and allowed.labels_stay in _STILL_MAPPED

@@ -18,6 +18,9 @@ from weaver.formats.wire import (
 from weaver.rewrite.memory import digest, number
 from weaver.rewrite.text import shown, turn_parts
 
+MAX_TURNS = 2000
+MAX_CHARACTERS = 4_000_000
+"""In all the turns of a request."""
 _AT_THE_START = (
     *("reasoning_effort", "reasoning", "thinking", "think", "verbosity", "output_config"),
     *("response_format", "tool_choice", "add_special_tokens", "lora", "lora_path"),
@@ -32,12 +35,47 @@ _TOKENIZED = (
 )
 
 
-def template_options(body: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those that can change how the prompt starts. A value of false can, too."""
-    given = {name: body[name] for name in _AT_THE_START if body.get(name) is not None}
-    if not body.get("tools"):
-        given.pop("tool_choice", None)
-    return {name: value for name, value in given.items() if value not in _PLAIN.get(name, ())}
+def parse(wire: WireFormat, body: Json, scope: Hashable) -> Transcript | str:
+    """Return the transcript, with no runs yet; or else the reason why there is none."""
+    try:
+        turns = tuple(islice(wire.turns(body), MAX_TURNS + 1))
+    except ShapeError:
+        return "shape"
+    if len(turns) > MAX_TURNS:
+        return "too_many"
+    texts = (part for turn in turns for part in turn.before if isinstance(part, str))
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        return "too_large"
+    setting = wire.setting(body)
+    # Options can change within a conversation, which is still remembered by its `setting`.
+    start = number(wire.name, setting | _template_options(body))
+    tools = json.dumps(setting["tools"]) if "tools" in setting else ""
+    return Transcript(start, tools, turns, digest(scope, wire.name, setting))
+
+
+def render(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[Json, Indexes]:
+    """Return the body itself if nothing has changed, and how the reply's citations map."""
+    changes: dict[Path, Any] = {}
+    for turn in prompt.turns:
+        olds = [_at(body, path) for path in turn.paths]
+        for path, old, new in zip(turn.paths, olds, _values(turn, olds), strict=False):
+            if new != old:
+                changes[path] = new
+    results, cited = _result_indexes(wire, body, prompt)
+    documents = _document_indexes(prompt)
+    ours = {theirs: own for own, theirs in documents.items()}
+    citations = wire.citations(body) if ours else {}
+    for path, index in citations.items():
+        if path[-1] == DOCUMENT_INDEX and index in ours:
+            cited[path] = ours[index]
+    body = with_values(body, changes | cited) if changes or cited else body
+    if prompt.dropped:
+        name, place = prompt.dropped
+        body = body | {str(name): [each for n, each in enumerate(body[str(name)]) if n != place]}
+    added = [turn for turn in prompt.turns if turn.added]
+    indexes = {RESULT_INDEX: dict(enumerate(results)), DOCUMENT_INDEX: documents}
+    indexes = {name: each for name, each in indexes.items() if each}
+    return wire.with_call(body, _added_call(*added)) if added else body, indexes
 
 
 def for_tokenize(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,51 +93,12 @@ def for_tokenize(body: Mapping[str, Any]) -> dict[str, Any]:
     return fields | ({"chat_template_kwargs": arguments} if arguments else {})
 
 
-MAX_TURNS = 2000
-MAX_CHARACTERS = 4_000_000
-"""In all the turns of a request."""
-
-
-def parse(wire: WireFormat, body: Json, scope: Hashable) -> Transcript | str:
-    """Return the transcript, with no runs yet; or else the reason why there is none."""
-    try:
-        turns = tuple(islice(wire.turns(body), MAX_TURNS + 1))
-    except ShapeError:
-        return "shape"
-    if len(turns) > MAX_TURNS:
-        return "too_many"
-    texts = (part for turn in turns for part in turn.before if isinstance(part, str))
-    if sum(map(len, texts)) > MAX_CHARACTERS:
-        return "too_large"
-    setting = wire.setting(body)
-    # Options can change within a conversation, which is still remembered by its `setting`.
-    start = number(wire.name, setting | template_options(body))
-    tools = json.dumps(setting["tools"]) if "tools" in setting else ""
-    return Transcript(start, tools, turns, digest(scope, wire.name, setting))
-
-
-def render(wire: WireFormat, body: Json, prompt: Transcript) -> tuple[Json, Indexes]:
-    """Return the body itself if nothing has changed, and how the reply's citations map."""
-    changes: dict[Path, Any] = {}
-    for turn in prompt.turns:
-        olds = [_at(body, path) for path in turn.paths]
-        for path, old, new in zip(turn.paths, olds, _values(turn, olds), strict=False):
-            if new != old:
-                changes[path] = new
-    results, cited = _result_indexes(wire, body, prompt)
-    documents = _document_indexes(prompt)
-    ours = {theirs: own for own, theirs in documents.items()}
-    for path, index in wire.citations(body).items() if ours else ():
-        if path[-1] == DOCUMENT_INDEX and index in ours:
-            cited[path] = ours[index]
-    body = with_values(body, changes | cited) if changes or cited else body
-    if prompt.dropped:
-        name, place = prompt.dropped
-        body = body | {str(name): [each for n, each in enumerate(body[str(name)]) if n != place]}
-    added = [turn for turn in prompt.turns if turn.added]
-    indexes = {RESULT_INDEX: dict(enumerate(results)), DOCUMENT_INDEX: documents}
-    indexes = {name: each for name, each in indexes.items() if each}
-    return wire.with_call(body, _added_call(*added)) if added else body, indexes
+def _template_options(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that can change how the prompt starts. A value of false can, too."""
+    given = {name: body[name] for name in _AT_THE_START if body.get(name) is not None}
+    if not body.get("tools"):
+        given.pop("tool_choice", None)
+    return {name: value for name, value in given.items() if value not in _PLAIN.get(name, ())}
 
 
 def _values(turn: Turn, olds: list[Any]) -> list[Any]:

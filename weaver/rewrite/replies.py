@@ -26,7 +26,7 @@ _ERROR = Event(closes=[()], failed=True)
 _OFFSETS = "start_index", "end_index", "index"
 
 
-class Answer(NamedTuple):
+class WrittenAnswer(NamedTuple):
     """A text for the user as the model wrote it, and the edits that give the client's."""
 
     text: str
@@ -102,7 +102,7 @@ class Reply:
         self.usage = Counts()
         self.started = False  # whether a token has come
         self.failed = False  # whether an error came before any
-        self.answers: list[Answer] = []  # those that have ended
+        self.answers: list[WrittenAnswer] = []  # those that have ended
         self._wire = wire
         self._stream = wire.stream()
         self._labels = labels
@@ -211,7 +211,7 @@ class Reply:
                 text = self._open.pop(channel)
                 text.settle(self._labels, ended=True)
                 if text.answers:
-                    self.answers.append(Answer("".join(text.done), text.edits))
+                    self.answers.append(WrittenAnswer("".join(text.done), text.edits))
 
     def _map_wholes(self, pieces: Iterable[Piece]) -> bool:
         """Tell whether any has changed. Some APIs give a call's arguments as an object."""
@@ -221,7 +221,7 @@ class Reply:
             old = value if isinstance(value, str) else as_json(value)
             edits = self._labels.edits(old)
             if piece.answers and isinstance(value, str):
-                self.answers.append(Answer(old, edits))
+                self.answers.append(WrittenAnswer(old, edits))
             if edits:
                 new = edited(old, edits)
                 piece.holder[piece.field] = new if isinstance(value, str) else json.loads(new)

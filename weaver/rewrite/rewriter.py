@@ -2,12 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from weaver.errors import SettingsError
 from weaver.formats.providers import SALTED
 from weaver.formats.transcript import Json, Transcript, Turn
-from weaver.formats.turns import markers_in
 from weaver.formats.usage import Counts
 from weaver.formats.wire import Indexes, WireFormat, reader_of
 from weaver.planner.aside import WEAVING, Phase
@@ -15,24 +14,23 @@ from weaver.planner.plan import Decision, FullPrompt, decision_of
 from weaver.planner.stats import Stats
 from weaver.rewrite import body as bodies
 from weaver.rewrite import field, recall, rendering
-from weaver.rewrite.advice import Advice, Outlook
+from weaver.rewrite.advice import Advice
 from weaver.rewrite.finders import Finders
-from weaver.rewrite.hosted import HostedTerms
 from weaver.rewrite.labels import Labels, edited
 from weaver.rewrite.learning import Learner, Lesson
 from weaver.rewrite.learning.telling import Teller
-from weaver.rewrite.memory import Memory, Recent, digest
+from weaver.rewrite.limits import HostedTerms, Limits
+from weaver.rewrite.memory import Memory, digest
 from weaver.rewrite.outline import Outliner
 from weaver.rewrite.recall import Allowed
 from weaver.rewrite.rendering import for_tokenize
-from weaver.rewrite.replies import Answer
+from weaver.rewrite.replies import WrittenAnswer
 from weaver.rewrite.setbacks import Setbacks
-from weaver.rewrite.simulation import TokenFit, simulated
+from weaver.rewrite.simulation import Simulated, TokenFit, simulated
 from weaver.rewrite.steps import Rewritten, Steps
 from weaver.rewrite.tenants import Caller, Tenants, scope_of
 from weaver.rewrite.text import joined
 from weaver.rewrite.verifying import Verifier
-from weaver.rewrite.windows import Windows
 from weaver.runtime import Runtime
 from weaver.settings import ProxySettings
 from weaver.support.threads import LIGHT
@@ -71,12 +69,17 @@ class Outgoing(NamedTuple):
     rewritten: Rewritten
     labels: Labels
     indexes: Indexes
-    labels_stay: str
-    """Why its labelled documents had to keep their order, if they did."""
+    allowed: Allowed
     hides_usage: bool
     """Whether its stream is asked for a usage that the client did not ask for."""
     is_changed: bool
     """Whether a step has changed its prompt."""
+
+    @property
+    def labels_stay(self) -> str:
+        """Why its labelled documents had to keep their order, if they did."""
+        is_labelled = any(run.labelled for _, run in self.rewritten.came.runs())
+        return self.allowed.labels_stay if is_labelled else ""
 
     @property
     def keeps(self) -> bool:
@@ -98,7 +101,8 @@ class Rewriter:
         self.faults = runtime.faults
         self.advice = Advice(settings)
         self.terms = HostedTerms(runtime)
-        self.tenants = Tenants(settings, self._takes_salt, runtime.cache_salt)
+        self._limits = Limits(runtime)
+        self.tenants = Tenants(settings, self._limits.takes_salt, runtime.cache_salt)
         self.setbacks = Setbacks()
         self.verifier = Verifier(runtime.store, settings, runtime.faults)
         self.abandoned = deque[Callable[[], None]]()
@@ -114,9 +118,6 @@ class Rewriter:
             self._learner = Learner(self._memory, teller, self._finders.is_open)
         self._fit = TokenFit()
         self._steps = Steps(runtime.items, self._memory, self._fit, lambda: runtime.counts_exactly)
-        self._windows = Windows(runtime)
-        self._outlook = Outlook()
-        self._binding = Recent[bool]()  # contexts in which a signature has turned out to be bound
         self._outliner = Outliner(runtime.trace, runtime.given, settings) if runtime.trace else None
         runtime.state.listeners += self.setbacks, self.verifier
 
@@ -152,7 +153,8 @@ class Rewriter:
         came = request.reason or rendering.parse(request.wire, request.body, request.scope)
         if isinstance(came, str):
             return request._replace(reason=came)
-        if any(turn.signed for turn in came.turns) and not self._binds(request, came):
+        is_signed = any(turn.signed for turn in came.turns)
+        if is_signed and not self._limits.binds(request.wire, request.body, came):
             came = came._replace(turns=tuple(t._replace(loose=t.signed) for t in came.turns))
         if request.wire.is_held(request.body):
             return request._replace(came=came, reason="held")
@@ -169,29 +171,30 @@ class Rewriter:
 
     def rewrite(self, request: Incoming, avoid: Sequence[str], labels_stay: str) -> Outgoing:
         """Take a request that has documents. Nothing knows of the result until it is recorded."""
-        wire, came, body = request.wire, request.came, field.without(request.body)
+        wire, came = request.wire, request.came
+        body = field.without(request.body)
         assert came is not None
         self.terms.see(body.get("model"))
         stopped = self.verifier.stopped()
         phase = self._phase(request, stopped)
         is_off = self._runtime.items.is_off(phase)
-        is_labelled = any(run.labelled for _, run in came.runs())
+        has_bridges = bool(self._runtime.settings.bridge)
         may_point = not wire.drops_history(body)
         allowed = Allowed(
             off=is_off,
             references=may_point and self._settings.shortens,
-            first_stays=not (self._settings.references or self._settings.layout == "append_only"),
-            chunks_first=may_point and self._settings.moves and self._may_move(wire, body),
+            first_stays=not (self._settings.references or self._settings.appends),
+            chunks_first=may_point and self._settings.moves and self._limits.may_move(wire, body),
             labels_stay=labels_stay or self._why_labels_stay(request),
             reader=self._reader(request) if may_point else None,
-            bridges=bool(self._runtime.settings.bridge) and not self._binds(request, came),
+            bridges=has_bridges and not self._limits.binds(wire, body, came),
             has_tools=bool(body.get("tools") or body.get("functions")),
         )
         allowed = _without(stopped, allowed)
         if "excerpts" in stopped:
             came = came.with_runs({index: run.choose(cuts={}) for index, run in came.runs()})
         if allowed.bridges or allowed.reader is not None:
-            room = self._windows.room(wire, body, came)
+            room = self._limits.room(wire, body, came)
             allowed = allowed._replace(room=room, relocates=self._may_relocate(request, came))
         opening = wire.opening_tokens
         rewritten = self._steps.rewrite(came, allowed, request.scope, opening, avoid, phase)
@@ -199,8 +202,7 @@ class Rewriter:
         is_changed = new is not body
         usage = wire.ask_for_usage(body) if self._wants_usage(request, is_changed) else {}
         labels = Labels.of(rewritten.prompt)
-        kept = allowed.labels_stay if is_labelled else ""
-        return Outgoing(new | usage, rewritten, labels, indexes, kept, bool(usage), is_changed)
+        return Outgoing(new | usage, rewritten, labels, indexes, allowed, bool(usage), is_changed)
 
     def record(self, request: Incoming, sent: Outgoing) -> None:
         """Note that the steps' result is being sent."""
@@ -210,11 +212,12 @@ class Rewriter:
         if decision and self._runtime.baseline:
             self._follow(request, sent, decision)
         elif decision and sent.keeps:
-            decision.memo["length"] = simulated(sent.rewritten.prompt, None, 0, self._fit).length
+            decision.memo["length"] = self._simulated(request, sent.rewritten.prompt).length
         if decision and self._outliner:
             self._outliner.claim(decision, sent.rewritten.prompt, sent.rewritten.planned.units)
         tokens = None
-        if (messages := request.wire.chat_messages(sent.body)) is not None:
+        messages = request.wire.chat_messages(sent.body)
+        if messages is not None:
             rest = sent.body.get("cache_salt"), for_tokenize(sent.body)
             tokens = FullPrompt(messages, sent.body.get("tools") or (), *rest)
         self._steps.record(sent.rewritten, tokens)
@@ -228,18 +231,18 @@ class Rewriter:
         came = request.came
         if came is None:
             return
+        decision = sent.decision if sent else None
         self.advice.consider(sent.rewritten.came if sent else came)
-        if self._settings.layout == "append_only" and sent and not sent.keeps:
-            self.advice.not_kept(came, self._reader(request), reason)
+        if self._settings.appends and sent and not sent.keeps:
+            self.advice.not_kept(came, self._reader(request), sent.allowed.bar_on_kept_labels)
             self._not_kept(request, came)
-        if self._outliner or (self._settings.auto and self._settings.layout != "append_only"):
-            came = self._look_ahead(came, sent and sent.decision)
+        if self._outliner or (self._settings.auto and not self._settings.appends):
+            came = came._replace(chat=self.advice.follow(came, decision, self._runtime.settings))
         if self._learner:
             self._learner.learn(came, request.lessons)
         if self._outliner:
             is_salted = bool(request.caller.tenant or request.body.get("cache_salt"))
             caller = request.caller.request, request.scope, is_salted
-            decision = sent and sent.decision
             whole = self._outliner.whole(request.wire, request.body)
             self._outliner.write(came, *caller, reason, self._runtime.settings, decision, whole)
 
@@ -251,14 +254,13 @@ class Rewriter:
         if length and usage.prompt:
             self._fit.learn(length, usage.prompt)
 
-    def remember(self, request: Incoming, sent: Outgoing, answer: Answer) -> None:
+    def remember(self, request: Incoming, sent: Outgoing, answer: WrittenAnswer) -> None:
         """Keep its chat, and where it had weaver's labels. Count it if it cites wrongly."""
-        texts = edited(*answer), answer.text
-        held = self._steps.answered(
-            sent.rewritten, *texts, request.scope, request.wire.opening_tokens
-        )
+        theirs = edited(*answer)
+        opening = request.wire.opening_tokens
+        held = self._steps.answered(sent.rewritten, theirs, answer.text, request.scope, opening)
         if held and sent.decision:
-            self._follow_answer(request, held, texts[0], sent)
+            self._follow_answer(request, held, theirs, sent)
         if not sent.labels:
             return
         if answer.edits:
@@ -275,7 +277,7 @@ class Rewriter:
         self._steps.take_back(sent.rewritten)
         turns = sent.rewritten.prompt.turns
         if any(turn.loose for turn in turns) and any(turn.added for turn in turns):
-            self._binding.put(sent.rewritten.came.context, True)
+            self._limits.found_binding(sent.rewritten.came)
 
     def shortens_after(self, request: Incoming, refused: Outgoing) -> bool:
         """Tell whether it had documents of weaver's adding. If so, its length is taken for the
@@ -283,8 +285,8 @@ class Rewriter:
         """
         rewritten = refused.rewritten
         if rewritten.adds_documents:
-            sent = simulated(rewritten.prompt, None, request.wire.opening_tokens, self._fit)
-            self._windows.refused(rewritten.came, sent.request.prompt_tokens)
+            sent = self._simulated(request, rewritten.prompt)
+            self._limits.refused(rewritten.came, sent.request.prompt_tokens)
         return rewritten.adds_documents
 
     def forget(self) -> None:
@@ -292,12 +294,12 @@ class Rewriter:
 
     def passed(self, request: Incoming) -> None:
         """The upstream has taken a request that has no plan, which the baseline still follows."""
-        if request.came:
-            self._not_kept(request, request.came)
+        if request.came is None:
+            return
+        self._not_kept(request, request.came)
         baseline = self._runtime.baseline
-        if baseline and request.came:
-            salt = repr(request.body.get("cache_salt"))
-            prompt = simulated(request.came, salt, request.wire.opening_tokens, self._fit)
+        if baseline:
+            prompt = self._simulated(request, request.came)
             self._runtime.state.change(baseline.passed, prompt.request)
 
     def is_unbound(self, request: Incoming) -> bool:
@@ -341,11 +343,6 @@ class Rewriter:
                 return
             settle()
 
-    def _takes_salt(self) -> bool:
-        if self._runtime.given.url:
-            self._runtime.lookup.wake()
-        return self._runtime.engine_kind in SALTED
-
     def _phase(self, request: Incoming, stopped: Collection[str]) -> Phase:
         if request.caller.off:
             return Phase("off")
@@ -361,30 +358,9 @@ class Rewriter:
             return "miscited"
         return request.wire.why_labels_stay(request.body)
 
-    def _may_move(self, wire: WireFormat, body: Json) -> bool:
-        """A hosted API that caches at markers has none after moved documents. And some engines
-        have reported that they cache nothing.
-        """
-        return self._has_cached_turns(wire) and (self._is_recognised or not _has_markers(body))
-
-    def _has_cached_turns(self, wire: WireFormat) -> bool:
-        replicas = self._runtime.state.cluster.replicas
-        return bool(wire.opening_tokens) and not all(each.feedback.silent for each in replicas)
-
-    @property
-    def _is_recognised(self) -> bool:
-        """Whether the upstream is vLLM, SGLang or llama.cpp."""
-        return self._runtime.lookup.server is not None and self._runtime.engine_kind != "server"
-
-    def _binds(self, request: Incoming, came: Transcript) -> bool:
-        """Tell whether the provider may check what precedes a signature, as Claude does."""
-        if "claude" in str(request.body.get("model")).lower() or self._binding.get(came.context):
-            return True
-        return not self._is_recognised and request.wire.binds(request.body)
-
     def _reader(self, request: Incoming) -> Hashable:
         """Return None unless `append_only` may act. With public documents, no name is a name."""
-        if self._settings.layout != "append_only" or not self._has_cached_turns(request.wire):
+        if not self._settings.appends or not self._limits.caches_turns(request.wire):
             return None
         reader = reader_of(request.body)
         return reader if reader or self._settings.public_documents else None
@@ -395,27 +371,16 @@ class Rewriter:
         is_chained = self._memory.get(digest("chained", came.context)) is not None
         if is_chained and wire.is_stored(body):
             return False
-        return self._may_move(wire, body) and not self._binds(request, came)
+        return self._limits.may_move(wire, body) and not self._limits.binds(wire, body, came)
 
     def _not_kept(self, request: Incoming, came: Transcript) -> None:
-        if self._settings.layout != "append_only":
+        if not self._settings.appends:
             return
         reader = reader_of(request.body)
         if request.reason == "held":
             self._memory.keep(digest("chained", came.context), ())
         elif reader and not self._settings.public_documents:
             self._steps.not_kept(came, reader)
-
-    def _look_ahead(self, came: Transcript, decision: Decision | None) -> Transcript:
-        """Give it the name of its chat, and say if `append_only` would help."""
-        chat, new, added = self._outlook.see(came)
-        if new and decision and self._settings.layout != "append_only":
-            settings = self._runtime.settings
-            total = decision.request.prompt_tokens - settings.answer_tokens
-            estimate = self._outlook.estimate(total, decision.claimed, new, added, settings.cost)
-            if estimate:
-                self.advice.would_append(*estimate)
-        return came._replace(chat=chat)
 
     def _wants_usage(self, request: Incoming, is_changed: bool) -> bool:
         """A request that no step has changed keeps its bytes, unless the operator is measuring."""
@@ -426,12 +391,15 @@ class Rewriter:
         is_paused = self.setbacks.is_paused("asking for usage", request.subject)
         return (is_changed or measures) and not is_paused
 
+    def _simulated(self, request: Incoming, prompt: Transcript) -> Simulated:
+        salt = repr(request.body.get("cache_salt"))
+        return simulated(prompt, salt, request.wire.opening_tokens, self._fit)
+
     def _follow(self, request: Incoming, sent: Outgoing, decision: Decision) -> None:
         """Show the baseline both prompts. What a tenant's salt costs is not held against weaver."""
         assert request.came is not None
-        rest = repr(request.body.get("cache_salt")), request.wire.opening_tokens, self._fit
-        came = simulated(request.came, *rest)
-        after = simulated(sent.rewritten.prompt, *rest) if sent.is_changed else came
+        came = self._simulated(request, request.came)
+        after = self._simulated(request, sent.rewritten.prompt) if sent.is_changed else came
         decision.memo["whole"] = Whole(came.request, after.request)
         decision.memo["length"] = after.length
 
@@ -444,8 +412,7 @@ class Rewriter:
         if not (baseline and came and sent.decision and has_answer):
             return
         came = came._replace(turns=(*came.turns, Turn("assistant", (theirs,))))
-        rest = repr(request.body.get("cache_salt")), request.wire.opening_tokens, self._fit
-        whole = Whole(simulated(came, *rest).request, simulated(held, *rest).request)
+        whole = Whole(*(self._simulated(request, each).request for each in (came, held)))
         self._runtime.state.change(baseline.answered, sent.decision.replica, whole)
 
 
@@ -467,16 +434,11 @@ def _what_it_does(settings: ProxySettings) -> str:
         return "records them, in shadow mode"
     others = {
         "moves them ahead where that pays": settings.moves,
-        "keeps them in a chat's turns": settings.layout == "append_only",
+        "keeps them in a chat's turns": settings.appends,
         "shortens repeats": settings.shortens,
     }
     *first, last = "reorders them", *filter(others.get, others)
     return f"{', '.join(first)} and {last}" if first else last
-
-
-def _has_markers(body: Json) -> bool:
-    holders: list[Any] = [[body], *body.values()]
-    return any(any(markers_in(each)) for each in holders)
 
 
 def _first_signature(request: Incoming) -> bytes:

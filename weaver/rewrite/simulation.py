@@ -13,7 +13,7 @@ from weaver.support.threads import ForkSafeLock
 
 CLOSING = 2
 """Tokens that a chat template puts after a message."""
-MAX_PIECES = 2000
+_MAX_PIECES = 2000
 """In one prompt. After so many, each text is one piece."""
 _PIECE = re.compile(r'(?:[^\n">]{0,47}+[\n">]){1,16}+|[^\n">]++')
 """Two prompts part after a line, a tag or a quotation mark. So a piece is a long stretch with none
@@ -106,7 +106,7 @@ def simulated(prompt: Transcript, salt: Hashable, opening: int, fit: TokenFit) -
             length = Length.of(text)
             by_kind += length.by_kind
             by_characters += length.by_characters
-            pieces = _pieces(text, MAX_PIECES - len(keys)) if is_prose else [text]
+            pieces = _pieces(text, _MAX_PIECES - len(keys)) if is_prose else [text]
             rate = fit.tokens(length) / len(text)
             keys += map(hash, pieces)
             ends[-1:] = accumulate((len(piece) * rate for piece in pieces), initial=ends[-1])

@@ -165,7 +165,7 @@ class Steps:
         runs = {}
         for index, run in prompt.runs():
             if (index != planned or run.copies > 1) and run.choice.order is None:
-                run = run.choose(order=tuple(range(len(run.documents))))
+                run = run.in_order()
             if run.choice.order is not None and run.choice.cuts is None:
                 cuts = cutting.cut_in_place(run, planner.excerpts, planner.state.settings)
                 run = run.choose(cuts=cuts)
@@ -194,7 +194,7 @@ def _choose_labels(prompt: Transcript) -> Transcript:
             relabelled = varies and _can_hit(turn, run, index == last)
             run = run.choose(relabelled=relabelled)
             if run.labelled and not relabelled:
-                run = run.choose(order=tuple(range(len(run.documents))))
+                run = run.in_order()
             runs[index] = run
     return prompt.with_runs(runs)
 

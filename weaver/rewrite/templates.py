@@ -80,6 +80,13 @@ def any_words(parts: Sequence[Part]) -> bool:
     return any(map(has_words, words_of(tuple(parts))))
 
 
+def own_words(turn: Turn) -> str:
+    """Return a turn's words, less the documents and what is known as a template."""
+    before = () if turn.run and turn.run.after_template else turn.before
+    after = () if turn.run and turn.run.before_template else turn.after
+    return " ".join(words_of((*before, *after)))
+
+
 def asks_first(turn: Turn, run: Run) -> bool:
     """Tell whether a user's turn has the question before its documents."""
     ends_alike = run.before_template or not any_words(turn.after)

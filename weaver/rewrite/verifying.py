@@ -28,11 +28,21 @@ from weaver.support.faults import Faults, logger
 from weaver.support.threads import ForkSafeLock, Worker
 from weaver.telemetry import totals
 
-LEVEL = 0.05
+_LEVEL = 0.05
 HORIZON = 10_000
-"""With no harm past the margin, the chance of an alarm within so many checks is under `LEVEL`."""
+"""With no harm past the margin, the chance of an alarm within so many checks is under `_LEVEL`."""
 _STAKES = 0.05, 0.15, 0.35, 0.7
 """The small ones find a slight harm, and the large ones find a grave one soon."""
+AT_ONCE = 2
+"""Checks, each of which makes one call at a time."""
+WAITING = 32
+_SECONDS = 600
+"""For one call."""
+_PLANTED_EVERY = 5
+_UNJUDGED = "could not check an answer"
+
+Post = Callable[[bytes], tuple[int, bytes]]
+"""Sends a body as the request's own was sent, from another thread. It gives the status too."""
 
 
 class Alarm:
@@ -48,7 +58,7 @@ class Alarm:
 
     @property
     def rings(self) -> bool:
-        return sum(self._capital) / len(_STAKES) >= 1 / LEVEL
+        return sum(self._capital) / len(_STAKES) >= 1 / _LEVEL
 
     def add(self, loss: int) -> None:
         """Take 1 for an answer that did worse than its control, -1 for a better one, or 0."""
@@ -56,18 +66,6 @@ class Alarm:
             (capital + 0.5 / HORIZON) * (1 + stake * (loss - MARGIN))
             for capital, stake in zip(self._capital, _STAKES, strict=True)
         ]
-
-
-AT_ONCE = 2
-"""Checks, each of which makes one call at a time."""
-WAITING = 32
-SECONDS = 600
-"""For one call."""
-_PLANTED_EVERY = 5
-_UNJUDGED = "could not check an answer"
-
-Post = Callable[[bytes], tuple[int, bytes]]
-"""Sends a body as the request's own was sent, from another thread. It gives the status too."""
 
 
 def from_loop(post: Callable[[bytes], Awaitable[tuple[int, bytes]]]) -> Post:
@@ -82,14 +80,14 @@ def from_loop(post: Callable[[bytes], Awaitable[tuple[int, bytes]]]) -> Post:
             raise LoggableError("its event loop has ended")
         future = asyncio.run_coroutine_threadsafe(posted(body), loop)
         try:
-            return future.result(SECONDS)
+            return future.result(_SECONDS)
         finally:
             future.cancel()
 
     return wait
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     """What workers tell each other."""
 
     serial: int
@@ -101,7 +99,7 @@ class Result(NamedTuple):
     loss: int = 0
 
 
-class Evidence:
+class HarmEvidence:
     """The results since the last stop, from all workers that share a store and the settings."""
 
     def __init__(self, store: Store, settings: ProxySettings) -> None:
@@ -121,7 +119,7 @@ class Evidence:
     def catch_up(self) -> None:
         while self._store.checks:
             with self._guard.lock, contextlib.suppress(LookupError, TypeError):
-                self._take(Result(*self._store.checks.popleft()[2]))
+                self._take(CheckResult(*self._store.checks.popleft()[2]))
 
     def _start(self, bits: int) -> None:
         self.stopped = tuple(step for at, step in enumerate(STEPS) if bits >> at & 1)
@@ -129,12 +127,12 @@ class Evidence:
         self._excess = Counter[int]()  # by step
         self._checks = 0
 
-    def _tell(self, *fields: int) -> Result:
-        result = Result(secrets.randbits(48), self._settings, *fields)
+    def _tell(self, *fields: int) -> CheckResult:
+        result = CheckResult(secrets.randbits(48), self._settings, *fields)
         self._store.publish(Note([CHECK, [], list(result)]))
         return result
 
-    def _take(self, result: Result) -> None:
+    def _take(self, result: CheckResult) -> None:
         if result.settings != self._settings or self._known.get(result.serial):
             return
         self._known.put(result.serial, True)
@@ -166,7 +164,7 @@ class Verifier(Listener):
     def __init__(self, store: Store, settings: ProxySettings, faults: Faults) -> None:
         self._share = settings.verify
         self._judge = Judge.named(settings.judge) if settings.verify else Judge()
-        self._evidence = Evidence(store, settings)
+        self._evidence = HarmEvidence(store, settings)
         self._faults = faults
         self._counts = Stats()
         self._random = random.Random()

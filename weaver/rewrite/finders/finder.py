@@ -1,4 +1,7 @@
-"""The `Finder` seam: where in a text do the documents stand?"""
+"""The `Finder` seam: where in a text do the documents stand?
+
+A finder reads a `View` of a turn, which has no escapes where a result is inside a JSON string.
+"""
 
 import json
 import re
@@ -15,6 +18,16 @@ MAX_DOCUMENTS = 1000
 Span = tuple[int, int]
 
 _WORDS = re.compile(r"[^\W_]")
+STRING = r'"(?:[^"\\]++|\\.)*+"'
+
+_WRAPPED = re.compile(r'\s*+["\[{]')
+_STRING = re.compile(rf"(?<!\\){STRING}")
+_HOLDS_JSON = re.compile(r'"(?:\\n|\s)*+[\[{](?:\\n|[\s\[{])*+\\"')
+_ESCAPE = re.compile(
+    r'\\(?:["\\/bfnrt]|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4})'
+)
+_MOST_ESCAPES = 100_000
+_NEARLY_ALL = 0.8
 
 
 class Extent(NamedTuple):
@@ -32,6 +45,11 @@ class Extent(NamedTuple):
     """The one of those that holds its rank."""
     follows: bool = False
     """Whether it may be the rest of the one before."""
+
+    @classmethod
+    def bare(cls, start: int, end: int) -> "Extent":
+        """Return one that has no markup."""
+        return cls(start, start, end, end)
 
 
 class Found(NamedTuple):
@@ -97,25 +115,13 @@ def counts_up(labels: list[str]) -> bool:
     return ranks == [str(int(ranks[0]) + n) for n in range(len(ranks))]
 
 
-def check_ranks(text: str, extents: tuple[Extent, ...]) -> None:
-    labels = [text[slice(*extent.labels[0])] for extent in extents if extent.labels]
-    if labels and not counts_up(labels):
-        raise UnclearError("labels")
-
-
-STRING = r'"(?:[^"\\]++|\\.)*+"'
-
-_WRAPPED = re.compile(r'\s*+["\[{]')
-_STRING = re.compile(rf"(?<!\\){STRING}")
-_HOLDS_JSON = re.compile(r'"(?:\\n|\s)*+[\[{](?:\\n|[\s\[{])*+\\"')
-_ESCAPE = re.compile(
-    r'\\(?:["\\/bfnrt]|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4})'
-)
-_MOST_ESCAPES = 100_000
-_NEARLY_ALL = 0.8
+def labels_of(text: str, extents: Sequence[Extent]) -> list[str]:
+    return [text[slice(*extent.labels[0])] for extent in extents if extent.labels]
 
 
 class View(NamedTuple):
+    """A text as a finder reads it, and the way back to the turn's own offsets."""
+
     text: str
     raw: str
     """The turn's own text."""

@@ -216,7 +216,7 @@ def listed(chunks: Sequence[str], text: str) -> Found | None:
         if start < 0:
             return None
         end = start + len(chunk)
-        extents.append(Extent(start, start, end, end))
+        extents.append(Extent.bare(start, end))
     # If they could be found in another way, the first or the last would be in another place.
     if text.find(chunks[0], end) >= 0 or text.find(chunks[-1], extents[-1].start + 1) >= 0:
         raise UnclearError("ambiguous")

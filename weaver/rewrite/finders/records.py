@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
-from weaver.rewrite.finders.finder import Extent, Found, Span, counts_up
+from weaver.rewrite.finders.finder import Extent, Found, Span, counts_up, labels_of
 
 GAP = " \t\r\n\f\xa0-=*_#~+|—─━"
 """The characters of a line that only parts others."""
@@ -127,13 +127,15 @@ def with_labels(text: str, extents: Sequence[Extent]) -> tuple[Extent, ...]:
     """A number in the markup is a label if it is the rank that is known, or else if it counts up
     from 0 or 1.
     """
+    if len(extents) < 2:
+        return tuple(extents)
     numbers = [_numbers(text, extent) for extent in extents]
-    given = [text[slice(*extent.labels[0])] for extent in extents if extent.labels]
+    given = labels_of(text, extents)
     ranks = (
         [given] if given else [[str(n + first) for n in range(len(extents))] for first in (0, 1)]
     )
     places = []
-    for place in numbers[0] if len(extents) > 1 else ():
+    for place in numbers[0]:
         column = [text[slice(*each[place])] for each in numbers if place in each]
         if column in ranks and len(set(column)) > 1:
             ranks = [column]
@@ -159,12 +161,12 @@ def _numbers(text: str, extent: Extent) -> dict[tuple[str, int], Span]:
 
 def with_echoes(text: str, found: Found) -> Found:
     """Take in a list after the documents that has a line for each label, such as their titles."""
-    labels = [text[slice(*extent.labels[0])] for extent in found.extents if extent.labels]
-    labels = list(dict.fromkeys(labels))
+    labels = list(dict.fromkeys(labels_of(text, found.extents)))
     if len(labels) < 2:
         return found
     start, end = found.outer or (found.extents[0].start, found.extents[-1].end)
-    numbered = list(islice(filter(_has_number, lines_of(text, end, len(text))), len(labels)))
+    later = (line for line in lines_of(text, end, len(text)) if line.number)
+    numbered = list(islice(later, len(labels)))
     is_list = all(not text[one.end : other.start].strip() for one, other in pairwise(numbered))
     if [line.number for line in numbered] != labels or not is_list:
         return found
@@ -176,10 +178,6 @@ def with_echoes(text: str, found: Found) -> Found:
     echoes = tuple((at, at + len(label)) for at, label in zip(places, labels, strict=True))
     outer = fenced(text, start, numbered[-1].end)
     return found._replace(echoes=echoes, outer=outer, unechoed=found.outer)
-
-
-def _has_number(line: Line) -> bool:
-    return bool(line.number)
 
 
 def fenced(text: str, start: int, end: int) -> Span:

@@ -11,7 +11,8 @@ from weaver.rewrite.finders.finder import (
     Span,
     UnclearError,
     check_gaps,
-    check_ranks,
+    counts_up,
+    labels_of,
 )
 
 _MAX_TAG = 8192
@@ -44,7 +45,8 @@ class Tags:
     def __call__(self, text: str) -> Found | None:
         if self._start not in text:
             return None
-        start, end, outer = 0, len(text), None
+        start, end = 0, len(text)
+        outer = None
         if self._outer:
             openings, closings = ([*islice(each.finditer(text), 2)] for each in self._outer)
             if not openings:
@@ -63,9 +65,9 @@ class Tags:
         every = tuple(self._extent(text, *pair) for pair in pairs)
         check_gaps(text, every, blank=True)
         extents = tuple(takewhile(_has_text, every)) if self._rank else every
-        if any(map(_has_text, every[len(extents) :])):
+        labels = labels_of(text, extents)
+        if any(map(_has_text, every[len(extents) :])) or (labels and not counts_up(labels)):
             raise UnclearError("labels")
-        check_ranks(text, extents)
         return Found(extents, outer or (every[0].start, every[-1].end))
 
     def _extent(self, text: str, opening: re.Match[str], closing: re.Match[str]) -> Extent:

@@ -6,21 +6,21 @@ adds to it. All that is kept is hashes and numbers.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from weaver.formats.transcript import Transcript, Turn
+from weaver.formats.transcript import Transcript, Turn, last_answer
 from weaver.rewrite.finders import MAX_ALL_DOCUMENTS
 from weaver.rewrite.finders.finder import UnclearError
-from weaver.rewrite.learning.conversations import Conversations, new_turns
+from weaver.rewrite.learning.evidence import ReadingTrial
 from weaver.rewrite.learning.layouts import Layouts, Selection
 from weaver.rewrite.learning.pages import Page, TemplateLines
-from weaver.rewrite.learning.readings import Reading, readings
+from weaver.rewrite.learning.readings import Reading, Subject, readings
 from weaver.rewrite.learning.telling import Teller
-from weaver.rewrite.learning.trials import Subject, Trial
 from weaver.rewrite.memory import Memory, digest
+from weaver.rewrite.text import turn_text
 from weaver.support.threads import ForkSafeLock
 
 _MOST_TURNS = 16
@@ -30,6 +30,10 @@ _BARREN = 4096
 _AGAIN = 256
 """After so many requests such a text is read again, and a layout is published again, since a store
 keeps only the latest notes."""
+_BRANCHES = 4
+"""A user's turn that has been followed by so many others is a fixed example or a greeting."""
+_CONVERSATIONS = 16_384
+_LONGEST_PREAMBLE = 32
 
 
 class Lesson(NamedTuple):
@@ -37,7 +41,7 @@ class Lesson(NamedTuple):
 
     subject: Subject
     page: Page | None
-    trials: list[Trial]
+    trials: list[ReadingTrial]
     selection: Selection | None = None
     """Its documents, if its layout is proven. That layout's trial is then the only one."""
 
@@ -51,7 +55,7 @@ class Learner:
         self._teller = teller
         self._is_open = is_open
         self._guard = ForkSafeLock()
-        self._conversations = Conversations()
+        self._conversations = _Conversations()
         self._templates = TemplateLines(memory)
         self._layouts = Layouts(memory)
         self._barren = LRUCache[bytes, int](_BARREN)  # the era in which each was read
@@ -64,7 +68,7 @@ class Learner:
         """
         turns = {}
         lessons: list[Lesson] = []
-        new = new_turns(came.turns)
+        new = _new_turns(came.turns)
         room = MAX_ALL_DOCUMENTS - sum(len(run.documents) for _, run in came.runs())
         for index, turn in enumerate(came.turns):
             subject = Subject.of(came, turn) if self._is_open(turn) else None
@@ -116,16 +120,18 @@ class Learner:
             shape = int(reading.kind), reading.form, reading.frame
             layout = digest("layout", subject.group, application, *shape)
             if self._layouts.proof(layout):
-                return self._follow(came, subject, page, Trial.of(came, subject, layout, reading))
+                return self._follow(
+                    came, subject, page, ReadingTrial.of(came, subject, layout, reading)
+                )
             unproven.append((layout, reading))
         trials = []
         for layout, reading in unproven:
             with contextlib.suppress(UnclearError):
-                trials.append(Trial.of(came, subject, layout, reading))
+                trials.append(ReadingTrial.of(came, subject, layout, reading))
         return subject.turn, Lesson(subject, page, trials)
 
     def _follow(
-        self, came: Transcript, subject: Subject, page: Page | None, trial: Trial
+        self, came: Transcript, subject: Subject, page: Page | None, trial: ReadingTrial
     ) -> tuple[Turn, Lesson]:
         with self._guard.lock:
             conversation = self._conversations.of(came)
@@ -133,7 +139,9 @@ class Learner:
         turn = selection.read(subject, trial.whole) if selection else subject.turn
         return turn, Lesson(subject, page, [trial], selection)
 
-    def _weigh(self, came: Transcript, lesson: Lesson, trial: Trial, conversation: int) -> None:
+    def _weigh(
+        self, came: Transcript, lesson: Lesson, trial: ReadingTrial, conversation: int
+    ) -> None:
         turn = lesson.subject.turn
         told = self._layouts.proof(trial.layout)
         evidence = self._layouts.see(trial, conversation, turn.instructs)
@@ -148,3 +156,47 @@ class Learner:
         if told is None:
             self._clock += _AGAIN
         self._teller.found(trial.layout, turn, trial.reading, lesson.page, proof)
+
+
+class _Conversations:
+    """A conversation is known by its first turn of the user's own. The caller holds a lock."""
+
+    def __init__(self) -> None:
+        self._next = LRUCache[int, set[int]](_CONVERSATIONS)
+
+    def of(self, came: Transcript) -> int:
+        return self._first_own(came, _names(came))
+
+    def see(self, came: Transcript) -> int:
+        names = _names(came)
+        conversation = self._first_own(came, names)
+        following = next(names, None)
+        if following is not None:
+            self._next.setdefault(conversation, set()).add(following)
+        return conversation
+
+    def _first_own(self, came: Transcript, names: Iterator[int]) -> int:
+        """Take `names` only as far as that turn."""
+        name = hash(came.context)
+        for name in names:
+            if len(self._next.get(name, ())) < _BRANCHES:
+                break
+        return name
+
+
+def _names(came: Transcript) -> Iterator[int]:
+    """Yield a hash for each of the user's turns, with those before it."""
+    name = hash(came.context)
+    for turn in came.turns[: 2 * _LONGEST_PREAMBLE]:
+        if turn.role == "user":
+            name = hash((name, turn_text(turn)))
+            yield name
+
+
+def _new_turns(turns: Sequence[Turn]) -> set[int]:
+    """Return those that no earlier call has had. Instructions may be new with each question."""
+    new = set(range(last_answer(turns) + 1, len(turns)))
+    is_asked = any(turns[index].role == "user" for index in new)
+    if is_asked and not any(turn.binds for turn in turns):
+        new.update(index for index, turn in enumerate(turns) if turn.instructs)
+    return new

@@ -1,13 +1,22 @@
-"""What an application's traffic has shown of one reading, and when that is proof."""
+"""What each reading of a turn offers as evidence of its layout, and when that adds up to proof."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from weaver.rewrite.learning.joins import Break, Stretch, gaps_of, likeliest
+from weaver.formats.transcript import Document, Run, Transcript, Turn, words_of
+from weaver.rewrite.finders.fields import unscored
+from weaver.rewrite.finders.finder import Span
+from weaver.rewrite.finders.records import PASSAGE
+from weaver.rewrite.finders.runs import with_run
+from weaver.rewrite.learning.joins import LineBreak, Stretch, gaps_of, likeliest
+from weaver.rewrite.learning.pages import hashed, is_prose
+from weaver.rewrite.learning.readings import Kind, Reading, Subject
 from weaver.rewrite.learning.sightings import Compared
 from weaver.rewrite.memory import Numbers
+from weaver.rewrite.text import joined
 
 WITNESSES = 8
 """Conversations that must each show new passages in another order than an earlier one had."""
@@ -23,6 +32,11 @@ _JOINS = 8
 _GAPS = 16
 _EXACT = 0.25
 """Documents that were neighbours by chance look like one, but less often than this."""
+_LINE = 60
+"""Characters in a line of bare text that can show a ranking."""
+_STEM = 32
+"""The characters at its start by which a text is still known after an edit."""
+_DECIMAL = re.compile(r"\d\.\d+")
 
 
 class Stage(IntEnum):
@@ -34,6 +48,33 @@ class Stage(IntEnum):
     RECURS = 3
     FLIPS = 4
     RANKED = 5
+
+
+class ReadingTrial(NamedTuple):
+    """One reading of one turn."""
+
+    layout: bytes
+    reading: Reading
+    question: int
+    stage: Stage
+    """Only one that is `NEW` is compared with others."""
+    items: list[int]
+    """A hash of each document, or of each line of bare text."""
+    stems: list[int]
+    passages: set[int]
+    """The items that are fit to show a ranking."""
+    stretch: Stretch | None = None
+    """Its lines, if it is bare text."""
+    whole: Turn | None = None
+    """Otherwise, the turn with all that the reading has found."""
+
+    @classmethod
+    def of(
+        cls, came: Transcript, subject: Subject, layout: bytes, reading: Reading
+    ) -> "ReadingTrial":
+        question = _question_of(came, subject.turn, subject.view.text, reading.span)
+        read = _of_lines if reading.kind is Kind.JOINED else _of_documents
+        return read(subject, layout, reading, question)
 
 
 class Proof(NamedTuple):
@@ -90,9 +131,9 @@ class Evidence:
         if compared.flip:
             self.reach(Stage.RANKED if ranked and self._mixes else Stage.FLIPS)
 
-    def add_breaks(self, stretch: Stretch, breaks: dict[int, Break]) -> None:
-        self._between = _with(self._between, gaps_of(stretch, breaks, Break.BOUNDARY))
-        self._inside = _with(self._inside, gaps_of(stretch, breaks, Break.INSIDE))
+    def add_breaks(self, stretch: Stretch, breaks: dict[int, LineBreak]) -> None:
+        self._between = _with(self._between, gaps_of(stretch, breaks, LineBreak.BOUNDARY))
+        self._inside = _with(self._inside, gaps_of(stretch, breaks, LineBreak.INSIDE))
 
     def proof(self, told: Proof | None, needs_joiner: bool) -> Proof | None:
         """What another worker has `told` stands, and this one's evidence adds to it."""
@@ -113,3 +154,66 @@ class Evidence:
 def _with(counts: Counter[str], gaps: list[str]) -> Counter[str]:
     counts.update(gaps)
     return Counter(dict(counts.most_common(_GAPS))) if len(counts) > _GAPS else counts
+
+
+def _question_of(came: Transcript, turn: Turn, text: str, documents: Span) -> int:
+    """Return a hash of what a request says besides those documents."""
+    start, end = documents
+    asked = (each for each in came.turns if each.role == "user" and each is not turn)
+    words = [joined(words_of(each.before)) for each in asked]
+    arguments = repr(turn.call.arguments) if turn.call else ""
+    around = text[:start], text[end:]
+    if turn.role == "user" and not (words or all(map(str.strip, around))):
+        # With no template on one side, the question may be the line at that end.
+        lines = text[start:end].splitlines()
+        words += [
+            line
+            for line, side in zip((lines[0], lines[-1]), around, strict=True)
+            if not side.strip()
+        ]
+    return hash((*words, arguments, *(around if turn.role != "tool" else ())))
+
+
+def _of_lines(subject: Subject, layout: bytes, reading: Reading, question: int) -> ReadingTrial:
+    text = subject.view.text
+    stretch = Stretch.of(text, reading.found.extents, subject.group)
+    lines = [text[start:end] for start, end in stretch.spans]
+    items = [hash((layout, line)) for line in stretch.lines]
+    stems = [hash(line[:_STEM]) for line in lines]
+    passages = {item for item, line in zip(items, lines, strict=True) if _may_rank(line)}
+    stage = Stage.NEW if is_prose(text[slice(*reading.span)]) else Stage.UNUSABLE
+    return ReadingTrial(layout, reading, question, stage, items, stems, passages, stretch=stretch)
+
+
+def _of_documents(subject: Subject, layout: bytes, reading: Reading, question: int) -> ReadingTrial:
+    whole = with_run(subject.turn, subject.view, reading.found)
+    run = whole.run
+    assert run is not None
+    documents = run.documents[: len(run.documents) // run.copies]
+    items = [hashed(layout, _identity(document)) for document in documents]
+    stems = [hash(document.text[:_STEM]) for document in documents]
+    passages = {item for item, each in zip(items, documents, strict=True) if _is_passage(each)}
+    stage = _stage(run, passages)
+    return ReadingTrial(layout, reading, question, stage, items, stems, passages, whole=whole)
+
+
+def _may_rank(line: str) -> bool:
+    """A table's rows are in the order that its reader has asked for."""
+    return len(line) >= _LINE and not line.startswith("|")
+
+
+def _is_passage(document: Document) -> bool:
+    return len(document.text) >= PASSAGE and is_prose(document.text)
+
+
+def _identity(document: Document) -> str:
+    """A passage must keep its title, or its reading has parted it from that."""
+    markup = "".join(words_of(unscored(document.markup)))
+    return _DECIMAL.sub("", markup).strip() + document.text.strip()
+
+
+def _stage(run: Run, passages: set[int]) -> Stage:
+    """Two numbered parts may have a role each, as the answers that a judge compares."""
+    if not passages or (run.labelled and len(run.documents) < 3):
+        return Stage.UNUSABLE
+    return Stage.SORTED if run.pinned else Stage.NEW

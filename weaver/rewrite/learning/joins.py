@@ -37,7 +37,7 @@ class _Link(Enum):
 _SHOWN = {_Link.VARIED}, {_Link.VARIED, _Link.NEW}
 
 
-class Break(Enum):
+class LineBreak(Enum):
     BOUNDARY = "the text on each side has had other neighbours"
     LIKELY = (
         "one side has, and the other is new, as it also is in a chunk that overlaps a known one"
@@ -85,16 +85,16 @@ class Joins:
     def __init__(self, size: int) -> None:
         self._edges = LRUCache[int, _Edge](size)
 
-    def breaks(self, stretch: Stretch) -> dict[int, Break]:
+    def breaks(self, stretch: Stretch) -> dict[int, LineBreak]:
         """Say what the traffic has shown of the break above each line."""
         breaks = {}
         for index in range(1, len(stretch.lines)):
             above = self._link(stretch.backwards[index - 1], stretch.lines[index])
             below = self._link(stretch.onwards[index], stretch.lines[index - 1])
             if above is below is _Link.SAME:
-                breaks[index] = Break.INSIDE
+                breaks[index] = LineBreak.INSIDE
             elif {above, below} in _SHOWN and _may_end(stretch, index, above is below):
-                breaks[index] = Break.BOUNDARY if above is below else Break.LIKELY
+                breaks[index] = LineBreak.BOUNDARY if above is below else LineBreak.LIKELY
         return breaks
 
     def is_shared(self, stretch: Stretch, index: int, conversation: int) -> bool:
@@ -129,7 +129,7 @@ def _may_end(stretch: Stretch, index: int, is_proven: bool) -> bool:
     return is_proven and stretch.gap(index).count("\n") > 1
 
 
-def gaps_of(stretch: Stretch, breaks: dict[int, Break], kind: Break) -> list[str]:
+def gaps_of(stretch: Stretch, breaks: dict[int, LineBreak], kind: LineBreak) -> list[str]:
     """Return what stands at each break of that kind, from the end of its line."""
     gaps = (stretch.gap(index).lstrip(" \t") for index in breaks if breaks[index] is kind)
     return [gap for gap in gaps if len(gap) <= _LONGEST_JOINER]

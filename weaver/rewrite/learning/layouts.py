@@ -7,15 +7,19 @@ from cachetools import LRUCache
 
 from weaver.formats.transcript import Turn
 from weaver.rewrite.finders.runs import with_run
-from weaver.rewrite.learning.evidence import Evidence, Proof, Stage
-from weaver.rewrite.learning.joins import Break, Joins, Stretch, paragraphs
-from weaver.rewrite.learning.readings import Kind, rebuilt
+from weaver.rewrite.learning.evidence import Evidence, Proof, ReadingTrial, Stage
+from weaver.rewrite.learning.joins import Joins, LineBreak, Stretch, paragraphs
+from weaver.rewrite.learning.readings import Kind, Subject, rebuilt
 from weaver.rewrite.learning.sightings import Asker, Sightings
-from weaver.rewrite.learning.trials import Subject, Trial
 from weaver.rewrite.memory import Memory, Numbers
 
+_PASSAGES = 32_768
+_LAYOUTS = 4096
+_FIXED = 0.5
+"""A passage that keeps its place in such a share of the requests is the application's own."""
 
-class Piece(NamedTuple):
+
+class Portion(NamedTuple):
     """A document, or a paragraph of bare text."""
 
     start: int
@@ -32,7 +36,7 @@ class Selection(NamedTuple):
     kind: Kind
     first: int
     stop: int
-    pieces: list[Piece]
+    pieces: list[Portion]
 
     def packed(self) -> Numbers:
         return tuple(map(int, chain((self.kind, self.first, self.stop), *self.pieces)))
@@ -41,7 +45,7 @@ class Selection(NamedTuple):
     def unpacked(cls, numbers: Numbers) -> "Selection":
         kind, first, stop, *rest = numbers
         rows = zip(rest[::4], rest[1::4], map(bool, rest[2::4]), map(bool, rest[3::4]), strict=True)
-        return cls(Kind(kind), first, stop, [Piece(*row) for row in rows])
+        return cls(Kind(kind), first, stop, [Portion(*row) for row in rows])
 
     def read(self, subject: Subject, whole: Turn | None = None) -> Turn:
         """Return the turn with its run. `whole` has one of all the pieces, if that is at hand."""
@@ -64,12 +68,6 @@ class Selection(NamedTuple):
         )
         found = found._replace(extents=extents[self.first : self.stop])
         return with_run(subject.turn, subject.view, found)
-
-
-_PASSAGES = 32_768
-_LAYOUTS = 4096
-_FIXED = 0.5
-"""A passage that keeps its place in such a share of the requests is the application's own."""
 
 
 class _Unit(NamedTuple):
@@ -103,7 +101,7 @@ class Layouts:
         """A note that has not changed is not published, so it begins with a stamp."""
         self._memory.keep(layout, (stamp, *proof.packed()))
 
-    def see(self, trial: Trial, conversation: int, instructs: bool) -> Evidence:
+    def see(self, trial: ReadingTrial, conversation: int, instructs: bool) -> Evidence:
         """Return its layout's evidence, with what it adds."""
         evidence = self._evidence.setdefault(trial.layout, Evidence())
         evidence.requests += 1
@@ -124,7 +122,7 @@ class Layouts:
             self._joins.see(trial.stretch, conversation)
         return evidence
 
-    def select(self, trial: Trial, conversation: int) -> Selection | None:
+    def select(self, trial: ReadingTrial, conversation: int) -> Selection | None:
         """Take a trial whose layout is proven."""
         proof = self.proof(trial.layout)
         if proof is None or (trial.stretch and trial.stage is Stage.UNUSABLE):
@@ -142,33 +140,33 @@ class Layouts:
             return None
         return Selection(trial.reading.kind, ranks.start, ranks.stop, pieces)
 
-    def _newcomers(self, trial: Trial) -> _Ends:
+    def _newcomers(self, trial: ReadingTrial) -> _Ends:
         """A line that has always held an end, since it first did, may be new in the template."""
         return _Ends(*(self._ends.is_unfailing(trial.layout, end) for end in trial.reading.ends))
 
     def _paragraphs(
-        self, trial: Trial, stretch: Stretch, proof: Proof, conversation: int
-    ) -> tuple[list[Piece], list[_Unit]]:
-        kinds = (Break.BOUNDARY, Break.LIKELY) if proof.is_exact else (Break.BOUNDARY,)
+        self, trial: ReadingTrial, stretch: Stretch, proof: Proof, conversation: int
+    ) -> tuple[list[Portion], list[_Unit]]:
+        kinds = (LineBreak.BOUNDARY, LineBreak.LIKELY) if proof.is_exact else (LineBreak.BOUNDARY,)
         cuts = {line for line, kind in self._joins.breaks(stretch).items() if kind in kinds}
         pieces = []
         moved = []
         for span, lines in paragraphs(stretch, proof.joiner):
             follows = lines[0] > 0 and lines[0] not in cuts
             is_shared = all(self._joins.is_shared(stretch, n, conversation) for n in lines)
-            pieces.append(Piece(*span, follows, unseen=not is_shared))
+            pieces.append(Portion(*span, follows, unseen=not is_shared))
             moved.append(is_shared and self._passages.has_moved(trial.items[lines[0]]))
         starts = [rank for rank, piece in enumerate(pieces) if not piece.follows]
         spans = pairwise([*starts, len(pieces)])
         return pieces, [_Unit(range(start, stop), all(moved[start:stop])) for start, stop in spans]
 
-    def _documents(self, trial: Trial, conversation: int) -> list[Piece]:
+    def _documents(self, trial: ReadingTrial, conversation: int) -> list[Portion]:
         found = trial.reading.found
         unseen = [not self._passages.is_shared(item, conversation) for item in trial.items]
         rows = zip(found.extents, unseen * found.copies, strict=True)
-        return [Piece(extent.start, extent.end, unseen=flag) for extent, flag in rows]
+        return [Portion(extent.start, extent.end, unseen=flag) for extent, flag in rows]
 
-    def _ranked(self, trial: Trial, proof: Proof, newcomers: _Ends) -> range:
+    def _ranked(self, trial: ReadingTrial, proof: Proof, newcomers: _Ends) -> range:
         """Leave out fixed passages at either end, and one whose own end is not known."""
         kind = trial.reading.kind
         found = trial.reading.found

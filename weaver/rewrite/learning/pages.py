@@ -12,11 +12,20 @@ from weaver.rewrite.finders.records import PASSAGE, Line, lines_of
 from weaver.rewrite.learning.sightings import Asker, Sightings
 from weaver.rewrite.memory import Memory
 
-MAX_LINES = 1000
+_MAX_LINES = 1000
 _LINES_OF_CODE = 100
 """More are not read, unless they are prose."""
 _SYMBOLS = "{}[]()<>=;_\\/|"
 _SAMPLE = 4000
+_REMEMBERED = 32_768
+_PUBLISHED = 32
+"""Lines of one template."""
+_COMMON = 0.04
+"""The share of conversations from which a line that keeps its place is a template's."""
+_PERVASIVE = 0.8
+"""A short line that comes nearly as often as the template is markup, wherever it stands."""
+_OPENING = 200
+"""Characters at the start of the instructions, by which an application is known."""
 
 
 def hashed(group: bytes, text: str) -> int:
@@ -43,8 +52,8 @@ class Page(NamedTuple):
 
     @classmethod
     def of(cls, text: str, group: bytes) -> "Page":
-        lines = list(islice(lines_of(text, 0, len(text)), MAX_LINES + 1))
-        if len(lines) > (MAX_LINES if is_prose(text) else _LINES_OF_CODE):
+        lines = list(islice(lines_of(text, 0, len(text)), _MAX_LINES + 1))
+        if len(lines) > (_MAX_LINES if is_prose(text) else _LINES_OF_CODE):
             lines = []
         wholes = [hashed(group, text[line.start : line.end]) for line in lines]
         leads = {lead: hashed(group, lead + "\n") for lead in {line.lead for line in lines} if lead}
@@ -75,17 +84,6 @@ class Page(NamedTuple):
     def line_at(self, offset: int) -> int:
         """Return the index of the first line that ends after an offset."""
         return bisect_left(self.lines, offset + 1, key=lambda line: line.end)
-
-
-_REMEMBERED = 32_768
-_PUBLISHED = 32
-"""Lines of one template."""
-_COMMON = 0.04
-"""The share of conversations from which a line that keeps its place is a template's."""
-_PERVASIVE = 0.8
-"""A short line that comes nearly as often as the template is markup, wherever it stands."""
-_OPENING = 200
-"""Characters at the start of the instructions, by which an application is known."""
 
 
 class TemplateLines:

@@ -1,18 +1,26 @@
-"""The ways in which a text could hold documents. Only traffic can show that one is right."""
+"""The ways in which a turn could hold documents. Only traffic can show that one is right."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from itertools import groupby, islice, pairwise
 from statistics import median
 from typing import NamedTuple
 
+from weaver.formats.transcript import Transcript, Turn, words_of
 from weaver.rewrite.finders import lists, records
-from weaver.rewrite.finders.finder import MAX_DOCUMENTS, Extent, Found, Span
+from weaver.rewrite.finders.finder import MAX_DOCUMENTS, Extent, Found, Span, View, inner_view
 from weaver.rewrite.finders.records import GAP, PASSAGE
+from weaver.rewrite.finders.runs import part_spans
 from weaver.rewrite.learning.pages import Page
+from weaver.rewrite.memory import digest
 
+_SHORTEST = 2 * PASSAGE
+_LONGEST = 500_000
+"""Characters in a turn that is read."""
 _TRIED = 3
 """Tags, leads and stretches of bare text: so many of each."""
 _CLOSING = re.compile(r"</([^\W\d][\w.:-]{0,63}+)>")
@@ -50,19 +58,55 @@ class Reading(NamedTuple):
         return self.found.extents[0].start, self.found.extents[-1].end
 
 
+@dataclass(frozen=True)
+class Subject:
+    """A turn that could hold documents."""
+
+    turn: Turn
+    text: str
+    group: bytes
+    """Names its tenant, model, role and tool. Turns are compared only within a group."""
+    name: bytes
+
+    @classmethod
+    def of(cls, came: Transcript, turn: Turn) -> "Subject | None":
+        text = "".join(words_of(turn.before))
+        if not _SHORTEST <= len(text) <= _LONGEST:
+            return None
+        group = digest(came.context, turn.role, turn.call and turn.call.tool)
+        return cls(turn, text, group, digest("learned", group, text=text))
+
+    @cached_property
+    def view(self) -> View:
+        inner = inner_view(self.text) if self.turn.role == "tool" else None
+        return inner or View.of(self.text)
+
+    def listed(self) -> Reading | None:
+        """Return the reading that its structure gives, if there is one."""
+        has_parts = self.turn.role == "tool" and not self.view.is_escaped
+        return _structured(self.view.text, part_spans(self.turn) if has_parts else ())
+
+    def is_filled_by(self, listed: Reading | None) -> bool:
+        """A tool's result that is mostly a list need not be read as lines."""
+        if listed is None or self.turn.role != "tool":
+            return False
+        start, end = listed.found.outer or listed.span
+        return end - start > len(self.view.text) / 2
+
+
 def rebuilt(kind: Kind, text: str, spans: Sequence[Span]) -> Found | None:
     """Return the documents in those spans. A list needs none."""
     if kind is Kind.LIST:
         found = lists.any_list(text)
     elif kind is Kind.JOINED:
-        found = Found(tuple(Extent(start, start, end, end) for start, end in spans), guessed=True)
+        found = Found(tuple(Extent.bare(start, end) for start, end in spans), guessed=True)
     else:
         extents = _elements(text, spans) if kind is Kind.ELEMENTS else records.records(text, spans)
         found = records.with_echoes(text, Found(records.with_labels(text, extents)))
     return found and found._replace(may_part_scores=True, ranked=True)
 
 
-def structured(text: str, parts: Sequence[Span]) -> Reading | None:
+def _structured(text: str, parts: Sequence[Span]) -> Reading | None:
     """Read a list, or else a tool's result that has a text part for each document."""
     found = rebuilt(Kind.LIST, text, ())
     if found and _are_passages(found) and (len(parts) < 2 or found.extents[-1].end > parts[-1][0]):
@@ -72,7 +116,7 @@ def structured(text: str, parts: Sequence[Span]) -> Reading | None:
 
 
 def readings(page: Page | None, listed: Reading | None) -> Iterator[Reading]:
-    """Yield the more exact first. `listed` is what `structured` gave."""
+    """Yield the more exact first. `listed` is what `Subject.listed` gave."""
     if page is None:
         yield from [listed] if listed else []
         return
