@@ -37,6 +37,7 @@ from weaver.rewrite.finders.finder import has_words
 from weaver.rewrite.memory import digest, number
 from weaver.rewrite.planning import planned_turn
 from weaver.rewrite.rendering import MAX_CHARACTERS
+from weaver.rewrite.tenants import Caller
 from weaver.rewrite.text import characters, joined, tokens
 from weaver.settings import ProxySettings, Settings
 from weaver.telemetry.trace import WRITTEN, TraceFile
@@ -78,13 +79,6 @@ class Outliner:
             "proxy": bool(own.upstream),
         }
 
-    def whole(self, wire: WireFormat, body: Json) -> Json:
-        """Return the fields by which `weaver quality` can send a request again, if it may."""
-        if not self._with_text or acts(wire, body):
-            return {}
-        text = as_json({name: body[name] for name in body if not _SECRET.search(name)})
-        return {"url": wire.path, "body": text} if len(text) <= MAX_CHARACTERS // 4 else {}
-
     def claim(self, decision: Decision, prompt: Transcript, units: list[list[int]]) -> None:
         """Keep the trace file from writing a line of its own, which would have no turns."""
         decision.memo.setdefault(WRITTEN, None)
@@ -93,20 +87,18 @@ class Outliner:
     def write(
         self,
         came: Transcript,
-        id_: str | None,
+        caller: Caller,
         scope: bytes | None,
-        is_salted: bool,
+        wire: WireFormat,
+        body: Json,
         reason: str,
         settings: Settings,
         decision: Decision | None,
-        whole: Json,
     ) -> None:
-        """`reason` says why it passed through or kept its labels, if it did. `whole` is what
-        the method of that name has returned.
-        """
+        """`reason` says why it passed through or kept its labels, if it did."""
         asked = [_words(turn) for turn in came.turns if turn.role == "user"]
         row: Json = {
-            "id": (id_ or uuid.uuid4().hex)[:_LONGEST_ID],
+            "id": (caller.request or uuid.uuid4().hex)[:_LONGEST_ID],
             "session": self._file.digest(repr([scope, came.chat or asked[:1]])),
             "served": self._served,
             "told": settings.model_dump(
@@ -119,16 +111,23 @@ class Outliner:
             "hosted": settings.terms and settings.terms.kind,
             "replicas": len(settings.replicas) > 1 and len(settings.replicas),
             "caller": scope and self._file.digest(scope.hex()),
-            "salted": is_salted,
+            "salted": bool(caller.tenant or body.get("cache_salt")),
             "query": self._with_text and asked and asked[-1],
             "left": reason,
         }
-        row |= {name: value for name, value in facts.items() if value} | whole
+        row |= {name: value for name, value in facts.items() if value} | self._whole(wire, body)
         if decision is None:
             self._file.write(None, row)
             return
         decision.memo[WRITTEN] = row["id"]
         self._file.write(replace(decision.retrieved, names=decision.memo["texts"]), row)
+
+    def _whole(self, wire: WireFormat, body: Json) -> Json:
+        """Return the fields by which `weaver quality` can send a request again, if it may."""
+        if not self._with_text or acts(wire, body):
+            return {}
+        text = as_json({name: body[name] for name in body if not _SECRET.search(name)})
+        return {"url": wire.path, "body": text} if len(text) <= MAX_CHARACTERS // 4 else {}
 
     def _turn(self, turn: Turn) -> Json:
         run = turn.run if turn.run and turn.run.documents else None

@@ -241,10 +241,8 @@ class Rewriter:
         if self._learner:
             self._learner.learn(came, request.lessons)
         if self._outliner:
-            is_salted = bool(request.caller.tenant or request.body.get("cache_salt"))
-            caller = request.caller.request, request.scope, is_salted
-            whole = self._outliner.whole(request.wire, request.body)
-            self._outliner.write(came, *caller, reason, self._runtime.settings, decision, whole)
+            theirs = request.caller, request.scope, request.wire, request.body
+            self._outliner.write(came, *theirs, reason, self._runtime.settings, decision)
 
     def observe(self, sent: Outgoing, usage: Counts, first_token: float | None) -> None:
         plan = sent.rewritten.planned.plan
