@@ -20,35 +20,55 @@ def ranked(documents, before="", after="Why?"):
 @pytest.mark.parametrize(
     "words",
     [
-        *(
-            "More on [2].",
-            "Compare [1, 2]",
-            "and 【2】?",
-            "What does source 2 say?",
-            "Is #1 right?",
-        ),
-        *(
-            "Summarise the second document.",
-            "¿Y la fuente 2?",
-            "출처 2를 요약해",
-            "Node.js[2]?",
-            "on `[2]`",
-            r"on \[2\]",
-            "Explain (2)",
-            "Source no. 2",
-            "第2个来源",
-            "Quelle 2",
-            "In 2 days?",
-        ),
+        *("More on [2].", "Compare [1, 2]", "and 【2】?", "What does source 2 say?"),
+        *("Is #1 right?", "¿Y la fuente 2?", "출처 2를 요약해", "on `[2]`", r"on \[2\]"),
+        *("Explain (2)", "Source no. 2", "第2个来源", "Quelle 2", "the 2nd one"),
+        *("Summarise the second document.", "And the last one?", "Die zweite Quelle"),
+        *("두 번째 문서", "Второй источник?", "第二个文档", "La deuxième source", "2番目の資料"),
+        "مصدر \u0662",
     ],
 )
-def test_the_users_words_stay_and_the_key_leads_their_number_to_their_document(words):
+def test_a_user_who_names_a_document_gets_the_clients_labels_and_order(words):
+    send = proxy()
+    send(chat(webui([A, B])))
+    for documents in [B, A], [A, B], [B, A]:  # to ask it again makes it no template
+        body = chat(webui(documents, question=words))
+        assert send(body) == body
+        assert send.last.exchange.outgoing.labels_stay == "named"
+
+
+@pytest.mark.parametrize("words", ["In 2 days?", "Who was first (1973)?", "The second, please."])
+def test_the_users_words_stay_and_the_key_has_the_clients_order(words):
     send = proxy()
     send(chat(webui([A, B])))
     (sent,) = texts(send(chat(webui([B, A], question=words))))
     a, b = own(send)
-    assert key(send) == key_line({b: "1", a: "2"})
+    assert key(send) == f"Most relevant first: [{b}] [{a}]"
     assert sent == webui([A, B], [a, b], words).replace("</context>", f"</context>\n{key(send)}")
+
+
+def test_the_key_says_where_the_clients_numbers_start():
+    assert key_line({"111111": "0", "222222": "1", "333333": "1"}) == (
+        "Most relevant first, from source 0: [111111] [222222]/[333333]"
+    )
+
+
+def test_a_question_before_the_documents_may_name_one():
+    send = proxy("doc@id", layout="chunks_first")
+    for question in "Why?", "How?", "What is in [2]?":
+        sent = send(body := chat(ranked([B, A], f"{question}\n", "Answer:")))
+    assert (sent, send.last.exchange.outgoing.labels_stay) == (body, "named")
+
+
+def test_a_number_in_the_applications_template_names_nothing():
+    send = proxy("doc@id")
+
+    def reason(question):
+        send(chat(ranked([A, B], after=f"Cite as [1].\n{question}")))
+        return send.last.exchange.outgoing.labels_stay
+
+    asked = "Why?", "How?", "Why?", "And [2]?"
+    assert list(map(reason, asked)) == ["named", "", "", "named"]
 
 
 @pytest.mark.parametrize("after", ["", "Answer:"])

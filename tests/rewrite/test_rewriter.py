@@ -123,11 +123,12 @@ def test_a_history_is_rewritten_as_before_and_cites_as_the_model_did():
     said = f"So [{own(send)[0]}], with 2 mg."
     answer = answered(send, said)
     assert answer == "So [2], with 2 mg."
-    for words in ("And `argv.x[2]`?", "More on [2]?"):  # a user's words are never changed
+    for words in ("And `argv.x[2]`?", "Why 2 mg?"):  # a user's words are never changed
         assert texts(send(chat(asked, answer, words))) == [*first, said, words]
         assert list(send.last.labels.values()) == ["2", "1"]
     assert texts(send(chat(asked, answer, webui([C, D])))) == [*first, said, webui([C, D])]
     assert send.last.plan.cached_tokens > 150  # the first turn
+    assert texts(send(chat(asked, answer, "More on [2]?"))) == [asked, answer, "More on [2]?"]
 
 
 def test_a_history_that_it_never_rewrote_stays_as_the_model_saw_it():

@@ -261,9 +261,9 @@ def test_a_list_that_echoes_the_labels_gets_weavers():
 
 
 def test_such_a_list_in_a_users_message_may_be_the_users_and_is_not_edited():
-    quiz = "Question: which is it?\n[1] The north\n[2] The south"
     send = proxy(tag=(), split=r"^Source (?P<label>\d+):\n|(?P<end>^Question:)")
-    for one, other in ([A, B], [B, A]):
+    for one, other, asked in ([A, B, "which"], [A, B, "what"], [B, A, "where"]):
+        quiz = f"Question: {asked} is it?\n[1] The north\n[2] The south"
         (sent,) = texts(send(chat(f"Source 1:\n{one}\n\nSource 2:\n{other}\n\n{quiz}")))
     assert sent.endswith(quiz)
     assert unlabelled(send, sent).startswith(f"Source 2:\n{A}\n\nSource 1:\n{B}")

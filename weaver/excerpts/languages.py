@@ -1,4 +1,4 @@
-"""What excerpts know of languages. The words of each are in languages.toml.
+"""What weaver knows of languages. The words of each are in languages.toml.
 
 A word is cut to its first letters, which stands in for a stemmer. Chinese, Japanese and Korean
 give pairs of characters, and Thai, Lao, Khmer and Burmese give triples.
@@ -49,7 +49,28 @@ _EVERYTHING = regex.compile(
     r"|semua|tất cả|liệt kê|все|всех|всі|усі|перечисли\w*|όλ(?:α|ες|ους)|جميع|सभी)\b"
     r"|모든|모두|전부|나열|すべて|全て|一覧|列挙|所有(?![权權者])|全部|列出|列举|ทั้งหมด"
 )
-
+_SOURCE = (
+    r"(?:\b(?:sources?|do[ck]s?|do[ck]ument\w{0,3}|passage[ns]?|references?|citations?|results?"
+    r"|excerpts?|chunks?|snippets?|links?|quellen?|fuentes?|font[ei]s?|bron(?:nen)?|käll\w{1,3}"
+    r"|kilden?|źródł\w{1,3}|surs[aăe]|kaynak\w{0,3}|sumber|nguồn|источник\w{0,3}|документ\w{0,3}"
+    r"|джерел\w{1,3}|πηγή|(?:ال)?مصدر|स्रोत)(?!\p{L})"
+    r"|출처|문서|자료|来源|來源|文档|文檔|文献|资料|資料|出典|文書|ソース)"
+)
+_ORDINAL = (
+    r"\b(?:first|second|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|last"
+    r"|(?:erst|zweit|dritt|viert|fünft|letzt)e[mnrs]?|(?:deux|trois|quatr|cinqu)ième"
+    r"|(?:prem|dern)i[eè]re?|(?:prim|primei?r|segund|second|tercei?r|terz|[cq]uart|quint|[uú]ltim)[ao]"
+    r"|primer|tercer|eerste|tweede|derde|vierde|vijfde|laatste"
+    r"|(?:перв|втор|трет|четв[её]рт|пят|последн)\w{2,3})\b"
+)
+_NUMBER = r"(?<!\d)\d{1,2}(?!\d)"
+_BY_PLACE = regex.compile(
+    rf"(?<![a-z_\]])[\[(【［（#] ?{_NUMBER}(?: ?[\\\])】］）,]|(?<=#\d+))"
+    rf"|{_SOURCE}\W{{0,3}}(?:(?:n[or°º]|number|id)\W{{0,3}})?{_NUMBER}"
+    rf"|{_NUMBER}(?:st|nd|rd|th|\.|번째?|番目?の?|[个個篇])\W?(?:{_SOURCE}|one\b)"
+    rf"|{_ORDINAL} (?:{_SOURCE}|one\b)"
+    rf"|(?:번째|第[一二三四五六七八九十][个個篇]?|番目の) ?{_SOURCE}"
+)
 
 _TRIPLED = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(
@@ -102,6 +123,11 @@ def grammar(among: frozenset[str]) -> Grammar:
 def needs_everything(query: str) -> bool:
     """Tell whether a query asks for something that no choice of passages can serve."""
     return _EVERYTHING.search(query.lower()) is not None
+
+
+def names_by_place(text: str) -> bool:
+    """Tell whether a text may name a source by its number or its place in a list."""
+    return _BY_PLACE.search(text.lower()) is not None
 
 
 def languages(words: Sequence[str]) -> frozenset[str]:

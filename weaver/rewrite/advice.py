@@ -42,10 +42,11 @@ LABELS_STAY = {
     "stored": "the server may store their replies. Have the client send store=false",
     "short": "their replies may have only a few tokens, too few for one of weaver's labels",
     "tools": "a tool could refuse one of weaver's labels, or the server runs it",
+    "named": "the user names one of them by its number or its place",
     "miscited": "their model has lately miscopied weaver's labels",
     "harm": "the checks of `verify` have shown that answers suffer under weaver's labels",
     "cached": "a semantic cache may answer them with the reply to other documents",
-    "setting": "to reorder them takes --relabel, under which a small model cites less well",
+    "setting": "to reorder them takes --relabel or --auto",
 }
 """Why labelled documents keep the client's labels and order."""
 _NOT_KEPT = {

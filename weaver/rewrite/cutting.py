@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from weaver.core.cuts import Cuts
-from weaver.excerpts.languages import needs_everything
+from weaver.excerpts.languages import names_by_place, needs_everything
 from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn
 from weaver.planner.excerpts import Excerpts, of_questions
 from weaver.rewrite.memory import Memory, Numbers, digest
@@ -43,7 +43,8 @@ def _may_cut(turn: Turn, run: Run, question: str, memory: Memory) -> bool:
         return False
     if run.guessed:  # a paragraph has no rank
         return False
-    if run.labelled and {each.label for each in run.documents} & _numbers(question):
+    labels = {each.label for each in run.documents}
+    if run.labelled and (labels & _numbers(question) or names_by_place(question)):
         return False  # the user may be asking for one of them
     name, numbers = _first_question(turn, run)
     return not turn.instructs or memory.get(name) in (None, numbers)

@@ -24,7 +24,7 @@ _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 """In JSON this is one character, which may be a digit or a dash."""
 _UNFINISHED_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{0,3})?\Z")
 _DASH = r"[-\u2010-\u2014~\uff0d\uff5e]"
-_LABEL = re.compile(rf"(?=\d{{6}}){_START}(\d{{6}})(?!\d)")
+_LABEL = re.compile(r"(\d(?<!\d\d)\d{5})(?!\d)")
 _RANGE = re.compile(rf" ?{_DASH} ?(\d{{6}})(?!\d)")
 _UNFINISHED = re.compile(rf"{_START}(?:(\d{{1,5}})|(\d{{6}}) ?(?:{_DASH} ?\d{{0,6}})?)\Z")
 _LONGEST_UNFINISHED = 15

@@ -9,7 +9,7 @@ from weaver.rewrite.labels import Edit, edited, shifted
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.text import joined, turn_parts
 
-_STILL_MAPPED = "miscited", "harm", "setting"
+_STILL_MAPPED = "miscited", "harm", "named", "setting"
 """Reasons to keep the client's labels that only stop new ones, and so yield to a signature."""
 
 

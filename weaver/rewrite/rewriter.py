@@ -354,7 +354,10 @@ class Rewriter:
             return "setting"
         if self.setbacks.is_paused("relabelling", request.subject):
             return "miscited"
-        return request.wire.why_labels_stay(request.body)
+        if reason := request.wire.why_labels_stay(request.body):
+            return reason
+        assert request.came is not None
+        return "named" if self._steps.templates.names_a_document(request.came) else ""
 
     def _reader(self, request: Incoming) -> Hashable:
         """Return None unless `append_only` may act. With public documents, no name is a name."""

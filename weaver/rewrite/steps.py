@@ -53,7 +53,7 @@ class Steps:
     ) -> None:
         self._items = items
         self._memory = memory
-        self._templates = Templates()
+        self.templates = Templates()
         self._gains = Gains(items)
         versions = Versions()
         self._planning = Planning(items, versions, fit, counts_exactly)
@@ -75,7 +75,7 @@ class Steps:
             self._kept.watch()
         thread = self._chats.find(came, allowed)
         came = recall(thread.chat.prompt if thread else came, memory, allowed)
-        came = self._templates.recognise(came)
+        came = self.templates.recognise(came)
         prompt = cutting.ask(came, memory, self._items.planner.state.settings)
         prompt = _with_lasting_labels(prompt, thread)
         afresh, gain, chat_layout = self._choose_layout(prompt, allowed)
@@ -102,7 +102,7 @@ class Steps:
     def record(self, rewritten: Rewritten, tokens: FullPrompt | None = None) -> None:
         """Note that it is being sent. `tokens` is for following the engine's KV events."""
         self._planning.record(rewritten.planned, tokens)
-        self._templates.learn(rewritten.came)
+        self.templates.learn(rewritten.came)
         if rewritten.gain:
             self._gains.record(rewritten.gain())
         for name, numbers in rewritten.choices.items():

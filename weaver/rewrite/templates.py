@@ -1,14 +1,18 @@
 """The step that tells an application's own words from its user's, around a run of documents."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
+from weaver.excerpts.languages import names_by_place
 from weaver.formats.transcript import Part, Run, Transcript, Turn, words_of
 from weaver.rewrite.finders.finder import has_words
 from weaver.rewrite.memory import Recent
 
 _NEVER_SHARED = 16
 """After so many requests in a row that each began in a new way, the next is expected to."""
+_NAMING_LINES = 64
+"""A template has no more lines that name a document, as its examples of citing do."""
 
 
 class _Sighting(NamedTuple):
@@ -55,10 +59,19 @@ class Templates:
                 is_new = self._seen.get(sightings.prefix.text) is None
                 count = self._new_starts.get(prompt.context) or 0
                 self._new_starts.put(prompt.context, count + 1 if is_new else 0)
-        for _, _, sightings in every[-1:]:
-            for sighting in sightings:
-                first, _ = self._seen.get(sighting.text) or (sighting.beside, False)
-                self._seen.put(sighting.text, (first, self._is_constant(sighting)))
+        around = every[-1][-1] if every else ()
+        for sighting in (*around, *islice(_naming_lines(prompt), _NAMING_LINES)):
+            first, _ = self._seen.get(sighting.text) or (sighting.beside, False)
+            self._seen.put(sighting.text, (first, self._is_constant(sighting)))
+
+    def names_a_document(self, prompt: Transcript) -> bool:
+        """Tell whether the user's latest words name a numbered document, as "source 2" does.
+
+        A small model seldom finds that document by the key to weaver's labels.
+        """
+        if not any(run.labelled for _, run in prompt.runs()):
+            return False
+        return not all(map(self._is_constant, _naming_lines(self.recognise(prompt))))
 
     def _is_constant(self, sighting: _Sighting) -> bool:
         first, varied = self._seen.get(sighting.text) or (sighting.beside, False)
@@ -74,6 +87,18 @@ def _sightings(prompt: Transcript) -> Iterator[tuple[int, Run, _Sightings]]:
         documents = hash(tuple(each.text for each in run.documents))
         sightings = _Sighting(before, after), _Sighting(after, before), _Sighting(prefix, documents)
         yield index, run, _Sightings(*sightings)
+
+
+def _naming_lines(prompt: Transcript) -> Iterator[_Sighting]:
+    """Yield the lines of the user's last question that name a document, if those are numbered."""
+    asked = next((turn for turn in reversed(prompt.turns) if turn.role == "user"), None)
+    if asked is None or not any(run.labelled for _, run in prompt.runs()):
+        return
+    beside = hash((asked.before, asked.after))
+    is_after = asked.run is not None and not asks_first(asked, asked.run)
+    words = words_of(asked.after if is_after else asked.before)
+    for line in filter(names_by_place, "\n".join(words).splitlines()):
+        yield _Sighting(hash((prompt.context, "line", line)), beside)
 
 
 def any_words(parts: Sequence[Part]) -> bool:
