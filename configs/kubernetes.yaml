@@ -17,7 +17,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: weaver
-          image: weaver:0.1.0
+          image: weaver:0.2.0
           args: [--upstream, "http://vllm:8000", --auto]
           ports:
             - {name: http, containerPort: 8080}

@@ -155,7 +155,9 @@ def test_a_ranked_chunk_keeps_its_label_and_its_citation():
     assert answered(send, "In 1850 [{3}], and [{0}].".format(*own(send))) == "In 1850 [3], and [4]."
 
 
-@pytest.mark.parametrize("words", ["See [3].", "Quelle 3", "文档\uff13", "المصدر \u0663", "Nr. 03"])
+@pytest.mark.parametrize(
+    "words", ["See [3].", "Quelle 3", "文档\uff13", "المصدر \u0663", "Nr. 03", "The third source"]
+)
 def test_a_chunk_that_the_user_names_is_not_cut(words):
     send, text = proxy(excerpt=0.3), webui([A, B, C], question=f"{HARBOUR} {words}")
     assert unlabelled(send, texts(send(chat(text)))[0]) == text

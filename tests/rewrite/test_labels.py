@@ -60,15 +60,29 @@ def test_a_question_before_the_documents_may_name_one():
     assert (sent, send.last.exchange.outgoing.labels_stay) == (body, "named")
 
 
-def test_a_number_in_the_applications_template_names_nothing():
+@pytest.mark.parametrize(
+    "application",
+    [
+        lambda asked: chat(ranked([A, B], after=f"Cite as [1].\n{asked}")),
+        lambda asked: chat(ranked([A, B], after=f"Answer this, and cite as [1]: {asked}")),
+        lambda asked: {
+            "messages": [
+                {"role": "user", "content": ranked([A, B], after=asked)},
+                {"role": "user", "content": "Remember to cite as [1]."},
+            ]
+        },
+    ],
+    ids=["line", "lead", "reminder"],
+)
+def test_a_templates_example_of_citing_names_nothing(application):
     send = proxy("doc@id")
 
     def reason(question):
-        send(chat(ranked([A, B], after=f"Cite as [1].\n{question}")))
+        send(application(question))
         return send.last.exchange.outgoing.labels_stay
 
-    asked = "Why?", "How?", "Why?", "And [2]?"
-    assert list(map(reason, asked)) == ["named", "", "", "named"]
+    asked = "Why?", "How?", "Why?", "And [2]?", "And [2]?"
+    assert list(map(reason, asked)) == ["named", "", "", "named", "named"]
 
 
 @pytest.mark.parametrize("after", ["", "Answer:"])

@@ -1,7 +1,8 @@
 """The step that tells an application's own words from its user's, around a run of documents."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from weaver.excerpts.languages import names_by_place
@@ -11,8 +12,11 @@ from weaver.rewrite.memory import Recent
 
 _NEVER_SHARED = 16
 """After so many requests in a row that each began in a new way, the next is expected to."""
-_NAMING_LINES = 64
-"""A template has no more lines that name a document, as its examples of citing do."""
+_LATELY = 8
+"""Questions."""
+_EXAMPLES = 32
+"""A template has no more sentences that name a document."""
+_SENTENCE_END = re.compile(r"\n|(?<=[.?!:]) (?!\d)")
 
 
 class _Sighting(NamedTuple):
@@ -28,12 +32,20 @@ class _Sightings(NamedTuple):
     prefix: _Sighting  # the whole prompt as far as the run, with its documents
 
 
+class _Question(NamedTuple):
+    """The hash of a user's words, and those of its sentences that name a document."""
+
+    words: int
+    naming: frozenset[int]
+
+
 class Templates:
     """Text is a template's once it has stayed the same while the text beside it changed."""
 
     def __init__(self) -> None:
         self._seen = Recent[tuple[int, bool]](12_288)  # the first beside it, and whether others
         self._new_starts = Recent[int]()  # in a row, by context
+        self._questions = Recent[tuple[_Question, ...]]()  # the latest, by context
 
     def recognise(self, prompt: Transcript) -> Transcript:
         """Say of each run what stands around it."""
@@ -59,19 +71,30 @@ class Templates:
                 is_new = self._seen.get(sightings.prefix.text) is None
                 count = self._new_starts.get(prompt.context) or 0
                 self._new_starts.put(prompt.context, count + 1 if is_new else 0)
-        around = every[-1][-1] if every else ()
-        for sighting in (*around, *islice(_naming_lines(prompt), _NAMING_LINES)):
-            first, _ = self._seen.get(sighting.text) or (sighting.beside, False)
-            self._seen.put(sighting.text, (first, self._is_constant(sighting)))
+        for _, _, sightings in every[-1:]:
+            for sighting in sightings:
+                first, _ = self._seen.get(sighting.text) or (sighting.beside, False)
+                self._seen.put(sighting.text, (first, self._is_constant(sighting)))
+        if _is_labelled(prompt):
+            question = _question(prompt)
+            kept = question._replace(naming=frozenset(islice(question.naming, _EXAMPLES)))
+            self._questions.put(prompt.context, (*self._others(prompt, question), kept)[-_LATELY:])
 
     def names_a_document(self, prompt: Transcript) -> bool:
-        """Tell whether the user's latest words name a numbered document, as "source 2" does.
+        """Tell whether the user's question names a numbered document, as "source 2" does. A small
+        model seldom finds that one by the key to weaver's labels.
 
-        A small model seldom finds that document by the key to weaver's labels.
+        A sentence that has lately come with another question is a template's example of citing.
         """
-        if not any(run.labelled for _, run in prompt.runs()):
+        if not _is_labelled(prompt):
             return False
-        return not all(map(self._is_constant, _naming_lines(self.recognise(prompt))))
+        question = _question(self.recognise(prompt))
+        examples = (each.naming for each in self._others(prompt, question))
+        return bool(question.naming.difference(*examples))
+
+    def _others(self, prompt: Transcript, question: _Question) -> list[_Question]:
+        lately = self._questions.get(prompt.context) or ()
+        return [each for each in lately if each.words != question.words]
 
     def _is_constant(self, sighting: _Sighting) -> bool:
         first, varied = self._seen.get(sighting.text) or (sighting.beside, False)
@@ -89,16 +112,22 @@ def _sightings(prompt: Transcript) -> Iterator[tuple[int, Run, _Sightings]]:
         yield index, run, _Sightings(*sightings)
 
 
-def _naming_lines(prompt: Transcript) -> Iterator[_Sighting]:
-    """Yield the lines of the user's last question that name a document, if those are numbered."""
-    asked = next((turn for turn in reversed(prompt.turns) if turn.role == "user"), None)
-    if asked is None or not any(run.labelled for _, run in prompt.runs()):
-        return
-    beside = hash((asked.before, asked.after))
-    is_after = asked.run is not None and not asks_first(asked, asked.run)
-    words = words_of(asked.after if is_after else asked.before)
-    for line in filter(names_by_place, "\n".join(words).splitlines()):
-        yield _Sighting(hash((prompt.context, "line", line)), beside)
+def _is_labelled(prompt: Transcript) -> bool:
+    return any(run.labelled for _, run in prompt.runs())
+
+
+def _question(prompt: Transcript) -> _Question:
+    """Take the user's turns since the last answer. An application may add some, as reminders."""
+    asked: list[Turn] = []
+    for turn, following in zip_longest(prompt.turns, prompt.turns[1:]):
+        if turn.role == "assistant" and following and following.role == "user":
+            asked = []
+        elif turn.role == "user":
+            asked.append(turn)
+    sides = (t.after if t.run and not asks_first(t, t.run) else t.before for t in asked)
+    text = "\n".join(words for side in sides for words in words_of(side))
+    naming = filter(names_by_place, _SENTENCE_END.split(text)) if names_by_place(text) else ()
+    return _Question(hash(tuple((t.before, t.after) for t in asked)), frozenset(map(hash, naming)))
 
 
 def any_words(parts: Sequence[Part]) -> bool:
