@@ -170,7 +170,6 @@ STEPS: dict[str, tuple[Application, Mapping[str, Any]]] = {
     "references": (agent, {"tool": "search", "references": True}),
     "append_only": (chat, BY_ID | {"layout": "append_only"}),
     "auto": (single(FIRST, True), {"auto": True}),
-    "auto_agent": (agent, {"tool": "search", "auto": True}),
 }
 
 

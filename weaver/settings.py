@@ -322,7 +322,7 @@ class ProxySettings(Settings, frozen=True):
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_fold)] = "text"
     """Its log's lines are `text`, or each a `json` object."""
     auto: Switch = False
-    """Learns where the documents are. Unless you set them, `layout` and `references` go on."""
+    """Learns where the documents are. Unless you set them, `layout` and `relabel` go on."""
     preset: Names = ()
     """Whose prompts to read: `open-webui`, `ragflow`, `anythingllm` or `none`; by default all."""
     tag: Names = ()
@@ -365,15 +365,15 @@ class ProxySettings(Settings, frozen=True):
 
     @property
     def relabels(self) -> bool:
-        """A small model cites worse under weaver's labels, so the operator must have asked."""
+        """A small model may cite worse under weaver's labels, so the operator must have asked."""
         names_rank = "@" in "".join(self.tag) or "(?P<label>" in "".join(self.split)
         is_asked = self.auto or self.moves or names_rank
         return self.relabel if "relabel" in self.model_fields_set else is_asked
 
     @property
     def shortens(self) -> bool:
-        is_implied = self.auto or self.layout == "append_only"
-        return self.references if "references" in self.model_fields_set else is_implied
+        """A small model answers worse from a pointer, so `auto` does not imply this."""
+        return self.references if "references" in self.model_fields_set else self.appends
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:

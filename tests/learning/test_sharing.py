@@ -90,7 +90,7 @@ def _long(docs):
 @pytest.mark.parametrize("start", [0, 40])
 def test_a_history_goes_as_it_went_while_knowledge_grows(start, is_signed):
     """It begins before the proof, or after it."""
-    send, rng = proxy(tag=(), auto=True), random.Random(1)
+    send, rng = proxy(tag=(), auto=True, references=True), random.Random(1)
     turns, before = [], []
     for n, (asked, docs) in enumerate(searches(start + 50)):
         send(conversation("messages", [asked, [_long(docs)]]), "messages")
@@ -140,3 +140,12 @@ def test_threads_learn_together():
     with ThreadPoolExecutor(8) as threads:
         assert sum(threads.map(through, searches(120))) > 10
     assert send.weaver.stats().errors == 0
+
+
+@pytest.mark.parametrize("references", [None, True])
+def test_a_repeat_is_shortened_only_for_those_who_ask(references):
+    given = {"references": references} if references else {}
+    send = proxy(tag=(), tool="search", auto=True, layout="as_sent", **given)
+    found = [json.dumps([{"text": doc["text"] * 3} for doc in corpus()[:3]])]
+    body = conversation("chat", ["Why?", found, ("assistant", "So."), "How?", found])
+    assert ("(Above: " in str(send(body))) is bool(references)

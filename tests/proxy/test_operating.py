@@ -62,7 +62,7 @@ def test_the_log_starts_with_what_it_will_do_and_the_file_gives_the_port(form, t
         rows = [line.split(" ", 2) for line in lines]
     assert [level for _, level, _ in rows[:2]] == ["WARNING", "INFO"]
     assert datetime.fromisoformat(rows[1][0]).timestamp() == pytest.approx(time.time(), abs=600)
-    assert re.match(r"weaver \d\S+, in front of vLLM.* It will learn .*repeats\.$", rows[1][2])
+    assert re.match(r"weaver \d\S+, in front of vLLM.* It will learn .*that pays\.$", rows[1][2])
 
 
 @pytest.mark.parametrize(

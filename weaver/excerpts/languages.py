@@ -10,7 +10,7 @@ import re
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -63,7 +63,7 @@ _ORDINAL = (
     r"|primer|tercer|eerste|tweede|derde|vierde|vijfde|laatste"
     r"|(?:перв|втор|трет|четв[её]рт|пят|последн)\w{2,3})\b"
 )
-_NUMBER = r"(?<!\d)\d{1,2}(?!\d)"
+_NUMBER = r"(?<!\d)(?P<number>\d{1,2})(?!\d)"
 _BY_PLACE = regex.compile(
     rf"(?<![a-z_\]])[\[(【［（#] ?{_NUMBER}(?: ?[\\\])】］）,]|(?<=#\d+))"
     rf"|{_SOURCE}\W{{0,3}}(?:(?:n[or°º]|number|id)\W{{0,3}})?{_NUMBER}"
@@ -125,9 +125,10 @@ def needs_everything(query: str) -> bool:
     return _EVERYTHING.search(query.lower()) is not None
 
 
-def names_by_place(text: str) -> bool:
-    """Tell whether a text may name a source by its number or its place in a list."""
-    return _BY_PLACE.search(text.lower()) is not None
+def names_by_place(text: str, labels: Container[str]) -> bool:
+    """Tell whether a text may name a source by one of these numbers, or by its place in a list."""
+    numbers = (found["number"] or "" for found in _BY_PLACE.finditer(text.lower()))
+    return any(not each.isdecimal() or str(int(each)) in labels for each in numbers)
 
 
 def languages(words: Sequence[str]) -> frozenset[str]:

@@ -144,8 +144,6 @@ class Run(NamedTuple):
     """Whether only white space joins them, so that each may be a paragraph of a document."""
     continues: bool = False
     """Whether weaver has put earlier turns' documents back before it."""
-    first_stays: bool = False
-    """Whether its top-ranked document stays whole, though it is a repeat."""
 
     @property
     def labelled(self) -> bool:

@@ -54,6 +54,7 @@ class Proxy:
 
         async def metrics(_: Request) -> Response:
             await self._health.is_ready()
+            self._backlog.record()
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         @contextlib.asynccontextmanager

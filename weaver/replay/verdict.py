@@ -363,7 +363,7 @@ def next_step(report: Report, own: Settings, recording: Recording | None) -> tup
 
 
 def _beside_auto(options: dict[str, Any], served: Settings) -> dict[str, Any]:
-    """`auto` takes these steps wherever they pay, so only the operator's own word on them stays."""
+    """The forecast is of the proxy as it was set, so only what the operator said of these stays."""
     implied = {"layout", "references"}
     others = {name: value for name, value in options.items() if name not in implied}
     return others | served.model_dump(include=implied, exclude_unset=True)

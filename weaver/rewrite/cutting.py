@@ -44,7 +44,7 @@ def _may_cut(turn: Turn, run: Run, question: str, memory: Memory) -> bool:
     if run.guessed:  # a paragraph has no rank
         return False
     labels = {each.label for each in run.documents}
-    if run.labelled and (labels & _numbers(question) or names_by_place(question)):
+    if run.labelled and (labels & _numbers(question) or names_by_place(question, labels)):
         return False  # the user may be asking for one of them
     name, numbers = _first_question(turn, run)
     return not turn.instructs or memory.get(name) in (None, numbers)

@@ -19,8 +19,6 @@ class Allowed(NamedTuple):
     off: bool = False
     """No new change is made. Only what a signature vouches for goes as it went before."""
     references: bool = False
-    first_stays: bool = False
-    """Whether references spare each top-ranked document. A weak reader looks only there."""
     chunks_first: bool = False
     labels_stay: str = ""
     """Why labelled documents must keep the client's labels and order, if they must."""
@@ -51,7 +49,6 @@ def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
     last_run = max(runs, default=-1)
     for index, run in runs.items():
         run = run._replace(name=digest("run", turns[askers[index]].name, index))
-        run = run._replace(first_stays=allowed.first_stays)
         is_bound = index < (last_binding if turns[index].instructs else last_signed)
         is_history = is_bound or askers[index] < answered
         choice = recalled(run, memory) if is_history and (is_bound or not allowed.off) else None

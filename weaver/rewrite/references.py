@@ -61,8 +61,6 @@ def shorten(prompt: Transcript) -> Transcript:
             pointers.add((each.text for each in run.documents), run.coding)
         may_point = points and (run.choice.shortened or has_moved(turn)) and not turn.listed
         repeats = _repeats(run, whole) if may_point else set()
-        if run.first_stays and not has_moved(turn):
-            repeats.difference_update(run.groups()[0])
         brief = has_moved(turn) or run.continues or run.coding is not Coding.PLAIN
         given: dict[int, str] = {}
         if may_point and run.continues and run.guessed:

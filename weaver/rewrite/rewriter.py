@@ -183,7 +183,6 @@ class Rewriter:
         allowed = Allowed(
             off=is_off,
             references=may_point and self._settings.shortens,
-            first_stays=not (self._settings.references or self._settings.appends),
             chunks_first=may_point and self._settings.moves and self._limits.may_move(wire, body),
             labels_stay=labels_stay or self._why_labels_stay(request),
             reader=self._reader(request) if may_point else None,

@@ -126,7 +126,8 @@ def _question(prompt: Transcript) -> _Question:
             asked.append(turn)
     sides = (t.after if t.run and not asks_first(t, t.run) else t.before for t in asked)
     text = "\n".join(words for side in sides for words in words_of(side))
-    naming = filter(names_by_place, _SENTENCE_END.split(text)) if names_by_place(text) else ()
+    labels = {each.label for _, run in prompt.runs() for each in run.documents}
+    naming = (each for each in set(_SENTENCE_END.split(text)) if names_by_place(each, labels))
     return _Question(hash(tuple((t.before, t.after) for t in asked)), frozenset(map(hash, naming)))
 
 
