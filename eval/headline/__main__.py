@@ -28,7 +28,11 @@ from eval.webui.app import serving
 from weaver.errors import WeaverError, first_line
 
 LIMIT = "every prompt cached"
-QUESTION_ARMS = "--auto", "--auto --excerpt auto"
+QUESTION_ARMS = (
+    "--auto",
+    "--auto --excerpt auto",
+    "--auto --excerpt auto --public-documents --bridge 1",
+)
 CHAT_ARMS = "--auto", "--auto --layout append_only", "--auto --layout append_only --excerpt auto"
 
 
