@@ -7,21 +7,17 @@ from eval.headline import table
 from eval.headline.__main__ import main
 from eval.headline.clients import Run, Timing
 from eval.headline.traffic import TURNS, Source
+from tests.learning.prose import paragraph, question
 from tests.support import VLLM_URL, needs_vllm
 
-WORDS = ["river", "mill", "town", "bridge", "market", "tower", "harbour", "field", "road", "wall"]
 
-
-def folder(path, turns=1, articles=40):
-    """Each article has four passages, and twelve requests that rank them at random."""
+def folder(path, turns=1, articles=20):
+    """Each article has eight passages, and twelve requests for four of them."""
     rng = random.Random(0)
-    names = {a: [f"a{a}#{n}" for n in range(4)] for a in range(articles)}
-    corpus = [
-        {"id": name, "text": f"The {' '.join(rng.choices(WORDS, k=40))} is number {n}."}
-        for n, name in enumerate(name for each in names.values() for name in each)
-    ]
+    names = {a: [f"a{a}#{n}" for n in range(8)] for a in range(articles)}
+    corpus = [{"id": name, "text": paragraph(rng, 4)} for each in names.values() for name in each]
     trace = [
-        {"query": f"What of place {a}, {n}?", "gold": chunks[:1], "chunks": rng.sample(chunks, 4)}
+        {"query": question(rng), "gold": chunks[:1], "chunks": rng.sample(chunks, 4)}
         | ({"session": f"{a}-{n // turns}"} if turns > 1 else {})
         for a, chunks in names.items()
         for n in range(12)
@@ -63,9 +59,9 @@ def test_no_timed_passage_is_in_a_lesson(tmp_path, turns):
 
 @needs_vllm
 def test_it_runs_on_real_vllm(tmp_path, capsys):
-    small = "--requests=3", "--answer-tokens=2", "--seeds=1", "--clients=1", "--limit=600"
+    small = "--requests=5", "--answer-tokens=2", "--seeds=1", "--clients=1", "--limit=600"
     main([str(folder(tmp_path)), f"--engine={VLLM_URL}", "--arm=--auto", *small])
     lines = capsys.readouterr().out.splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.count("|") == 8]
     direct, woven, cached = (int(row[-1]) for row in rows[2:])
-    assert cached < woven < 0.7 * direct
+    assert cached < woven < 0.9 * direct

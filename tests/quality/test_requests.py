@@ -86,6 +86,12 @@ def test_a_judge_that_misses_planted_differences_never_shows_no_harm(
     assert ("saw only 0 of 20 planted" in result.out) == (judge == "blind")
 
 
+def test_one_who_has_auto_is_not_told_to_use_it(quality):
+    result = quality([*batch(3), body("Hello")], *CUT, "--auto")
+    assert "--auto found no documents in some requests" in result.err
+    assert "Use --auto" not in result.err
+
+
 def test_a_run_resumes_and_what_acts_is_left_out(quality, server, tmp_path):
     rows = [*batch(3), body(prompt(9), tools=[{"type": "web_search"}]), body("Hello")]
     options = *CUT, "--resume", tmp_path / "answers.jsonl"

@@ -145,6 +145,8 @@ def rewritten(
             cases.append(Case(row.id, check, row.correct))
         elif exchange.is_changed:
             notes.add("acts", f"Request {row.id!r:.80} acts when it is sent, so is not sent again")
+        elif exchange.reason == "no_chunks" and own.auto:
+            notes.add(exchange.reason, "--auto found no documents in some requests, or not yet")
         elif exchange.reason:
             cause = REASONS.get(exchange.reason, "it could not read them")
             notes.add(exchange.reason, f"Weaver would leave requests alone: {cause}")
