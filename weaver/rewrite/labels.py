@@ -12,7 +12,6 @@ from itertools import accumulate, count
 from typing import NamedTuple
 
 from weaver.formats.transcript import Document, Opaque, Run, Transcript, Turn, words_of
-from weaver.rewrite.finders.fields import unscored
 from weaver.rewrite.memory import number
 from weaver.rewrite.text import ending, shown
 
@@ -272,17 +271,3 @@ def _slips(digits: str) -> set[str]:
 
 def _ascii(digits: str) -> str:
     return digits if digits.isascii() else "".join(str(int(digit)) for digit in digits)
-
-
-def part_scores(prompt: Transcript) -> Transcript:
-    runs = {}
-    for index, run in prompt.runs():
-        if run.choice.relabelled and has_scores(prompt.turns[index], run):
-            plain = (each._replace(markup=unscored(each.markup)) for each in run.documents)
-            runs[index] = run._replace(documents=tuple(plain), scores_apart=True)
-    return prompt.with_runs(runs)
-
-
-def has_scores(turn: Turn, run: Run) -> bool:
-    """In a tool's result they stay, since the copy that moves has none."""
-    return turn.role != "tool" and all(each.score for each in run.documents)

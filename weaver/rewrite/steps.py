@@ -15,12 +15,13 @@ from weaver.rewrite import cutting, layout
 from weaver.rewrite.chats import Chats, Thread
 from weaver.rewrite.earlier import Versions
 from weaver.rewrite.kept import Kept
-from weaver.rewrite.labels import has_scores, part_scores, relabel
+from weaver.rewrite.labels import relabel
 from weaver.rewrite.layout import Gain, Gains
 from weaver.rewrite.memory import Memory, Numbers
 from weaver.rewrite.planning import Planned, Planning, planned_turn
 from weaver.rewrite.recall import Allowed, choices, recall, restore
 from weaver.rewrite.references import shorten
+from weaver.rewrite.scores import has_scores, part_scores
 from weaver.rewrite.simulation import TokenFit
 from weaver.rewrite.templates import Templates
 
