@@ -176,7 +176,7 @@ def _of_questions(
     instructions = prompts.INSTRUCTIONS if given["instructions"] is None else given["instructions"]
     sender = ChatSender(engine, given["max_tokens"], opened(judge.model) if judge.model else engine)
     if settings.moves or settings.shortens:
-        keeps = settings.shortens and settings.layout != "append_only"
+        keeps = settings.shortens and not settings.appends
         chats = requests.made_of(prompts.with_texts(rows), instructions, keeps)
         sizes = engine.cache_tokens, engine.block_size, engine.window
         own = settings.informed(*sizes, **engine.layers)

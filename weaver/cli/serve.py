@@ -219,7 +219,7 @@ def _opening(settings: ProxySettings, runtime: Runtime) -> str:
         "reorder documents": True,
         "give them labels of its own": settings.relabels,
         "move them ahead where that pays": settings.moves,
-        "keep them in a chat's turns": settings.layout == "append_only",
+        "keep them in a chat's turns": settings.appends,
         "shorten repeats": settings.shortens,
         "bridge": runtime.settings.bridge > 0,
         "cut excerpts": settings.cuts,

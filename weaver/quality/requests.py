@@ -130,7 +130,7 @@ def rewritten(
         for row in rows:
             raw = compact(row.body)
             caller = Caller(row.caller)
-            if own.layout == "append_only":
+            if own.appends:
                 chats.answer(row, rewriter.read(rewriter.admit(row.wire, raw, caller)).came)
             exchange = Exchange(rewriter, row.wire, raw, caller)
             exchange.sending()

@@ -75,7 +75,7 @@ def recorded(recording: Recording, settings: Settings, advance: Advance) -> Fore
     chosen = _acting(steps, as_set) if served.auto else _simplest(steps, first=as_set)
     if answers_to(recording.sample):
         steps["append_only"] = step(_APPENDING)
-        chosen = "append_only" if served.layout == "append_only" else chosen
+        chosen = "append_only" if served.appends else chosen
     exact = steps[chosen].options
     for name, (options, asked) in _lossy(settings, recording.sizes, recording.has_text).items():
         steps[name] = step(exact | options)

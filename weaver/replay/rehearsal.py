@@ -72,7 +72,7 @@ class Rehearsal:
         runtime.state.listeners.clear()  # whose totals and hints are for real traffic
         steps = Steps(runtime.items, Memory(runtime.store), self._fit)
         allowed = Allowed(references=own.references, chunks_first=own.layout != "as_sent")
-        answers = answers_to(self._requests) if own.layout == "append_only" else {}
+        answers = answers_to(self._requests) if own.appends else {}
         engine = _Engine(self._settings, self._fit)
         with contextlib.closing(runtime), contextlib.closing(steps):
             for index, request in enumerate(self._requests):
