@@ -23,7 +23,7 @@ import httpx
 
 from eval import arguments
 from eval.applications.data import Data, load
-from eval.applications.engine import CHAT, listening
+from eval.applications.engine import CHAT, listening, model_of
 from eval.applications.frameworks import Setup, llamaindex_model, llamaindex_retriever
 from eval.webui import app
 from eval.webui.model import SIDE_REPLY
@@ -51,7 +51,7 @@ class Clock:
         self.salt = ""
         self.turns: list[Timed] = []
         self._client = client
-        model = client.get(f"{engine}/v1/models").raise_for_status().json()["data"][0]["id"]
+        model = model_of(client, engine)
         self._fields = {"model": model, "temperature": 0, "stream": True}
         self._fields |= {"min_tokens": answer_tokens, "max_tokens": answer_tokens}
         self._fields |= {"stream_options": {"include_usage": True}}

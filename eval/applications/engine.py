@@ -116,6 +116,10 @@ def _serve(cache: OrderedDict[int, None], prompt: str, reply: str) -> int:
     return hits * BLOCK
 
 
+def model_of(client: httpx.Client, engine: str) -> str:
+    return str(client.get(f"{engine}/v1/models").raise_for_status().json()["data"][0]["id"])
+
+
 class Tap:
     """Sends each request to the engine and to the proxy, and returns the proxy's reply.
 

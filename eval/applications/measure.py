@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from eval.applications.data import Data, Passage
-from eval.applications.engine import DIRECT, OPENING, PROXIED, Scripted, Tap, listening
+from eval.applications.engine import DIRECT, OPENING, PROXIED, Scripted, Tap, listening, model_of
 from eval.applications.frameworks import Application, Setup
 from eval.webui.app import serving
 
@@ -49,7 +49,7 @@ def measure(
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(httpx.Client(timeout=600))
         upstream = engine or stack.enter_context(listening(scripted))
-        model = _model(client, engine) if engine else "scripted"
+        model = model_of(client, engine) if engine else "scripted"
         log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
         logged = ["bash", "-c", 'exec "$@" 2> >(tee "$0" >&2)', str(log)]
         weaver = [sys.executable, "-m", "weaver", "serve", f"--upstream={upstream}", *options]
@@ -69,10 +69,6 @@ def measure(
                 result.counts += _checked(scripted, passages, answer.cited)
         result.log = log.read_text()
     return result
-
-
-def _model(client: httpx.Client, engine: str) -> str:
-    return str(client.get(f"{engine}/v1/models").raise_for_status().json()["data"][0]["id"])
 
 
 def _checked(model: Scripted, passages: list[Passage], cited: str | None) -> Counter[str]:

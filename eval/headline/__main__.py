@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx
 
 from eval import arguments
-from eval.applications.engine import CHAT, listening
+from eval.applications.engine import CHAT, listening, model_of
 from eval.headline.clients import Clients, Run, said
 from eval.headline.table import DIRECT, at_one_load, at_the_limit, rate
 from eval.headline.traffic import Json, Source, Traffic
@@ -85,16 +85,17 @@ def runs(
             yield LIMIT, asyncio.run(Clients(args.engine, own, traffic, run.answers).run(clients))
 
 
-def model_of(engine: str) -> str:
+def _model(engine: str) -> str:
     try:
-        return str(httpx.get(f"{engine}/v1/models").raise_for_status().json()["data"][0]["id"])
+        with httpx.Client() as client:
+            return model_of(client, engine)
     except httpx.HTTPError as error:
         raise WeaverError(f"{engine}: {first_line(error)}") from error
 
 
 def measure(args: argparse.Namespace) -> None:
     args.peers = dict(args.peer)
-    fields = {"model": model_of(args.engine), "temperature": 0}
+    fields = {"model": _model(args.engine), "temperature": 0}
     fields |= {"min_tokens": args.answer_tokens, "max_tokens": args.answer_tokens}
     for folder in args.folder:
         source = Source(folder, args.passages)
