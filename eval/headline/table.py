@@ -1,7 +1,7 @@
 """From the runs to a table. Each ratio is to the direct connection's run of the same seed."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 
@@ -16,6 +16,10 @@ Arms = Mapping[str, Sequence[Run]]
 
 def rate(runs: Sequence[Run]) -> float:
     return sum(len(run.timings) for run in runs) / sum(run.seconds for run in runs)
+
+
+def first_token(runs: Sequence[Run]) -> float:
+    return fmean(each.first_token for each in _timings(runs))
 
 
 def p95(runs: Sequence[Run]) -> float:
@@ -35,21 +39,19 @@ def sustained(points: Sequence[tuple[float, float]], limit: float) -> float | No
 
 
 def at_one_load(arms: Arms) -> Iterator[str]:
-    has_fifth = any(each.turn == 5 for each in _timings(arms[DIRECT]))
-    head = ["arm", "requests a second", "times direct (range of seeds)", "mean first token, s"]
-    head += ["p95, s", *["fifth turn's, s"] * has_fifth, "prompt tokens", "computed"]
+    direct = arms[DIRECT]
+    has_fifth = any(each.turn == 5 for each in _timings(direct))
+    head = ["arm", "requests a second", "times direct (range of seeds)"]
+    head += ["mean first token, ms", "times sooner", "p95, ms"]
+    head += [*["fifth turn's, ms"] * has_fifth, "prompt tokens", "computed"]
     yield _row(head)
     yield _row(["---"] * len(head))
     for name, runs in arms.items():
         timings = _timings(runs)
-        ratios = [
-            rate([own]) / rate([direct]) for own, direct in zip(runs, arms[DIRECT], strict=True)
-        ]
-        ratio = f"{rate(runs) / rate(arms[DIRECT]):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        cells = [name, f"{rate(runs):.2f}", "" if name == DIRECT else ratio]
-        cells += [f"{fmean(each.first_token for each in timings):.2f}", f"{p95(runs):.2f}"]
+        cells = [name, f"{rate(runs):.2f}", _ratio(rate, runs, direct)]
+        cells += [_ms(first_token(runs)), _ratio(first_token, direct, runs), _ms(p95(runs))]
         if has_fifth:
-            cells.append(f"{fmean(each.first_token for each in timings if each.turn == 5):.2f}")
+            cells.append(_ms(fmean(each.first_token for each in timings if each.turn == 5)))
         cells.append(f"{fmean(each.prompt for each in timings):,.0f}")
         cells.append(f"{fmean(each.computed for each in timings):,.0f}")
         yield _row(cells)
@@ -66,6 +68,19 @@ def at_the_limit(loads: Sequence[Arms], limit: float) -> Iterator[str]:
     for name, own in rates.items():
         ratio = f"{own / direct:.2f}" if own and direct else ""
         yield _row([name, f"{own:.2f}" if own else "past it at the lightest load", ratio])
+
+
+def _ratio(
+    figure: Callable[[Sequence[Run]], float], above: Sequence[Run], below: Sequence[Run]
+) -> str:
+    if above is below:
+        return ""
+    by_seed = [figure([one]) / figure([other]) for one, other in zip(above, below, strict=True)]
+    return f"{figure(above) / figure(below):.2f} ({min(by_seed):.2f} to {max(by_seed):.2f})"
+
+
+def _ms(seconds: float) -> str:
+    return f"{1000 * seconds:,.1f}"
 
 
 def _timings(runs: Iterable[Run]) -> list[Timing]:

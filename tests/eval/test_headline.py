@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 
 import pytest
 
@@ -7,6 +8,7 @@ from eval.headline import table
 from eval.headline.__main__ import main
 from eval.headline.clients import Run, Timing
 from eval.headline.traffic import TURNS, Source
+from eval.webui.app import serving
 from tests.learning.prose import paragraph, question
 from tests.support import VLLM_URL, needs_vllm
 
@@ -42,10 +44,11 @@ def test_the_rate_that_is_sustained(points, rate):
 
 def test_a_ratio_is_to_the_direct_run_of_the_same_seed():
     def runs(*seconds):
-        return [Run(each, [Timing(1, 0.5, 100, 80)] * 4, {}) for each in seconds]
+        return [Run(each, [Timing(1, each / 8, 100, 80)] * 4, {}) for each in seconds]
 
     *_, row = table.at_one_load({table.DIRECT: runs(4, 8), "other": runs(2, 2)})
-    assert row == "| other | 2.00 | 3.00 (2.00 to 4.00) | 0.50 | 0.50 | 100 | 80 |"
+    ratio = "3.00 (2.00 to 4.00)"
+    assert row == f"| other | 2.00 | {ratio} | 250.0 | {ratio} | 250.0 | 100 | 80 |"
 
 
 @pytest.mark.parametrize("turns", [1, TURNS])
@@ -57,11 +60,24 @@ def test_no_timed_passage_is_in_a_lesson(tmp_path, turns):
     assert not any(name in turn.context for each in traffic.lessons for turn in each)
 
 
+def computed(engine, path, capsys):
+    """Return the tokens that are computed directly, through weaver, and with all cached."""
+    small = "--requests=5", "--answer-tokens=2", "--seeds=1", "--clients=1", "--limit=600"
+    main([str(folder(path)), f"--engine={engine}", "--arm=--auto", *small])
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.count("|") == 9]
+    return [int(row[-1]) for row in rows[2:]]
+
+
 @needs_vllm
 def test_it_runs_on_real_vllm(tmp_path, capsys):
-    small = "--requests=5", "--answer-tokens=2", "--seeds=1", "--clients=1", "--limit=600"
-    main([str(folder(tmp_path)), f"--engine={VLLM_URL}", "--arm=--auto", *small])
-    lines = capsys.readouterr().out.splitlines()
-    rows = [line.strip("| ").split(" | ") for line in lines if line.count("|") == 8]
-    direct, woven, cached = (int(row[-1]) for row in rows[2:])
+    direct, woven, cached = computed(VLLM_URL, tmp_path, capsys)
+    assert cached < woven < 0.9 * direct
+
+
+@pytest.mark.slow
+def test_it_runs_on_the_embedded_engine_with_random_weights(tmp_path, capsys):
+    shape = json.dumps({"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64})
+    with serving([sys.executable, "-m", "eval.headline.embedded", f"--shape={shape}"]) as url:
+        direct, woven, cached = computed(url, tmp_path, capsys)
     assert cached < woven < 0.9 * direct

@@ -160,9 +160,9 @@ class EmbeddedEngine(Engine):
                     break
                 token = int(self.forward([token], kv).argmax())
         except GeneratorExit:  # the caller left, and the prompt's KV is as good as ever
-            self._keep(ids + answer, cache_salt, kv)
+            self.keep(ids + answer, cache_salt, kv)
             raise
-        self._keep(ids + answer, cache_salt, kv)
+        self.keep(ids + answer, cache_salt, kv)
         yield usage
 
     def close(self) -> None:
@@ -205,7 +205,7 @@ class EmbeddedEngine(Engine):
         logits: torch.Tensor = output.logits[0, -last:]
         return logits
 
-    def _keep(self, ids: list[int], salt: str | None, kv: DynamicCache) -> None:
+    def keep(self, ids: list[int], salt: str | None, kv: DynamicCache) -> None:
         if self._from_preloaded(ids, salt) is None:
             whole = _stacked(kv)
             self._blocks.store(ids[: whole.shape[-2]], salt, whole)
