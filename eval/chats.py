@@ -12,7 +12,6 @@ import contextlib
 import json
 import statistics
 import sys
-import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +24,9 @@ from eval import arguments
 from eval.applications.data import Data, load
 from eval.applications.engine import CHAT, listening, model_of
 from eval.applications.frameworks import Setup, llamaindex_model, llamaindex_retriever
+from eval.headline.clients import Stream
 from eval.webui import app
 from eval.webui.model import SIDE_REPLY
-from weaver.formats import read_usage
 from weaver.formats.usage import Counts
 
 TURNS = 10
@@ -65,19 +64,13 @@ class Clock:
 
     def _timed(self, body: Json) -> str:
         body = body | self._fields | {"cache_salt": self.salt}
-        pieces, times, usage = [], [], Counts()
-        start = time.perf_counter()
+        stream = Stream()
         with self._client.stream("POST", self.url + CHAT, json=body) as response:
             for line in response.raise_for_status().iter_lines():
-                event = json.loads(line.removeprefix("data: ")) if line[:7] == "data: {" else {}
-                for choice in event.get("choices", ()):
-                    if choice["delta"].get("content"):
-                        pieces.append(choice["delta"]["content"])
-                        times.append(time.perf_counter() - start)
-                usage = read_usage(event) if event.get("usage") else usage
+                stream.feed(line)
         verdict = response.headers.get("x-weaver", "").partition("chat=")[2]
-        self.turns.append(Timed(times[0], times[-1], usage, verdict))
-        return "".join(pieces)
+        self.turns.append(Timed(stream.times[0], stream.times[-1], stream.usage, verdict))
+        return stream.text
 
 
 @contextlib.contextmanager

@@ -28,6 +28,28 @@ class Run(NamedTuple):
     answers: dict[str, str]  # by the request's messages
 
 
+class Stream:
+    """A streamed chat completion, with the seconds after which each of its pieces came."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.times: list[float] = []
+        self.usage = Counts()
+        self._start = time.perf_counter()
+
+    def feed(self, line: str) -> None:
+        if not line.startswith("data: {"):
+            return
+        event = json.loads(line.removeprefix("data: "))
+        if event.get("usage"):
+            self.usage = read_usage(event)
+        for choice in event.get("choices", ()):
+            piece = choice["delta"].get("content") or ""
+            if piece or choice.get("finish_reason"):
+                self.text += piece
+                self.times.append(time.perf_counter() - self._start)
+
+
 class Clients:
     """`fields` go into each body. A request that is in `known` takes that answer into its history,
     so that a run can repeat another one's prompts.
@@ -60,25 +82,19 @@ class Clients:
                 history += said(turn.question, answer)
 
     async def _send(self, session: aiohttp.ClientSession, body: Json, turn: int) -> str:
-        pieces: list[str] = []
-        times: list[float] = []
-        usage = Counts()
-        start = time.perf_counter()
+        stream = Stream()
         try:
             async with session.post(self._url, json=body, raise_for_status=True) as reply:
                 async for line in reply.content:
-                    event = json.loads(line[5:]) if line.startswith(b"data: {") else {}
-                    usage = read_usage(event) if event.get("usage") else usage
-                    for choice in event.get("choices", ()):
-                        if choice["delta"].get("content") or choice.get("finish_reason"):
-                            pieces.append(choice["delta"].get("content") or "")
-                            times.append(time.perf_counter() - start)
+                    stream.feed(line.decode())
         except (aiohttp.ClientError, TimeoutError) as error:
             raise WeaverError(f"{self._url}: {first_line(error)}") from error
-        if not times or usage.prompt is None or usage.cached is None:
+        usage = stream.usage
+        if not stream.times or usage.prompt is None or usage.cached is None:
             raise WeaverError("a reply lacks its counts: use --enable-prompt-tokens-details")
-        self._timings.append(Timing(turn, times[0], usage.prompt, usage.prompt - usage.cached))
-        return "".join(pieces)
+        computed = usage.prompt - usage.cached
+        self._timings.append(Timing(turn, stream.times[0], usage.prompt, computed))
+        return stream.text
 
 
 def said(question: str, answer: str) -> Sequence[Json]:
