@@ -2,6 +2,8 @@
 
 from dataclasses import astuple, dataclass, field
 
+from pydantic import with_config
+
 
 @dataclass(slots=True)
 class Arm:
@@ -24,6 +26,7 @@ class Arm:
         return Arm(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
+@with_config({"use_attribute_docstrings": True})  # which describe the metrics
 @dataclass(slots=True, kw_only=True)
 class Stats:
     """A snapshot of a Weaver's totals. Cancelled requests are counted in `cancelled` alone."""

@@ -10,38 +10,14 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 from prometheus_client.registry import Collector
+from pydantic import TypeAdapter
 
 from weaver.planner.stats import Stats
 
-_STATS = {
-    "requests": "Requests whose chunks were found, and that were sent.",
-    "reordered": "Those whose order changed.",
-    "cut": "Those in which chunks were cut to excerpts.",
-    "cut_tokens": "Estimated: the tokens that the cuts took out.",
-    "aside": "Those that went as they came, while weaver stood aside.",
-    "fallbacks": "Rewritten requests that were refused, so that the client's own was sent.",
-    "miscited": "Answers that miscopied a label of weaver's, or cited by small numbers alone.",
-    "baseline_tokens": "Predicted: the tokens that the engine would have computed without weaver.",
-    "predicted_saved_tokens": "Predicted: how many fewer it computes if the chunks come first.",
-    "saved_tokens": "The same, where a prompt or a report shows it. It waits out a loss.",
-    "predicted_prompt_tokens": "Predicted: the tokens in their prompts.",
-    "predicted_cached_tokens": "Predicted: those that the engine had cached.",
-    "observed": "Requests for which the engine reported its cached tokens.",
-    "unknown": "Requests for which it did not.",
-    "reported_cached_tokens": "Measured by the engine, over the observed requests.",
-    "predicted_for_observed": "The cached tokens that were predicted for those same requests.",
-    "accurate": "Observed requests that were predicted within one block.",
-    "checks": "Requests whose answer was judged.",
-    "checks_worse": "Those whose answer did worse than its control.",
-    "checks_better": "Those whose answer did better.",
-    "checks_unjudged": "Checks for which the upstream or the judge failed, or could not tell.",
-    "checks_skipped": "Requests that were drawn, and not checked.",
-    "planted": "Answers in which a fact was turned on purpose, to test the judge.",
-    "planted_seen": "Those in which the judge saw it.",
-    "check_calls": "Calls that the checks made to the upstream.",
-    "check_prompt_tokens": "Measured by the engine: the tokens in those calls' prompts.",
-    "check_answer_tokens": "Measured by the engine: the tokens in their replies.",
-    "errors": "Failures that weaver recovered from.",
+_COUNTERS = {
+    name: field.get("description", "")
+    for name, field in TypeAdapter(Stats).json_schema()["properties"].items()
+    if field.get("type") == "integer" and name != "resident_tokens"  # which is no total
 }
 _ARMS = {
     "requests": "With a holdout: each arm's requests for which the engine reported.",
@@ -64,7 +40,7 @@ class StatsCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
-        for name, meaning in _STATS.items():
+        for name, meaning in _COUNTERS.items():
             yield self._counter(name, meaning, getattr(stats, name))
         yield self._counter(
             "computed_tokens", _COMPUTED, stats.baseline_tokens - stats.saved_tokens

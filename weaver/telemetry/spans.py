@@ -1,4 +1,4 @@
-"""Adds a request's _figures to the current OpenTelemetry span."""
+"""Adds a request's figures to the current OpenTelemetry span."""
 
 import sys
 from functools import partial
