@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -36,6 +37,7 @@ INSTRUCTIONS = (
 _OPENING = "Sources:\n\n"
 _RANKING = "Most relevant first: "
 _ASKING = "Question: "
+_ANY_LABEL = "123456"
 _SPEAKERS = "user", "assistant", "model"
 _MESSAGE_TOKENS = 5
 """What a chat template puts around a message: 5 tokens in ChatML and in Llama 3."""
@@ -96,7 +98,11 @@ def _is_from(sent: str, text: str) -> bool:
 
 
 def _is_cut_from(excerpt: str, texts: Sequence[str]) -> bool:
-    return any(_is_from(excerpt, text) for text in texts)
+    return MARK in excerpt and any(_is_from(excerpt, text) for text in texts)
+
+
+def _users_texts(history: Sequence[Message]) -> list[str]:
+    return [text_of(message) for message in history if message.get("role") == "user"]
 
 
 class _Labeller:
@@ -107,45 +113,47 @@ class _Labeller:
 
     def __init__(self, sent: Sequence[str], others: Iterable[str]) -> None:
         self._sent = "\n".join(sent)
-        self._earlier = Earlier(_sources_in(message)[0] for message in sent)
-        self._texts = {each.own_label: each.text for each in self._earlier.documents}
+        self._kept = {each.own_label: each.text for text in sent for each in _sources_in(text)[0]}
         words = _RANKING_LINE.sub("", _SOURCE.sub(self._unless_kept, self._sent))
         self._taken = numbers_in([words, *others])
 
     def _unless_kept(self, source: re.Match[str]) -> str:
-        return "" if source[1] in self._texts else source[0]
+        return "" if source[1] in self._kept else source[0]
 
-    def labels(self, texts: Sequence[str], given: Iterable[str] = ()) -> list[str]:
-        """Of twins, the first gets the label that it would have alone."""
-        taken = self._taken | numbers_in([*texts, *given])
-        labels = []
-        for text in texts:
-            label = new_label(text, "", taken)
-            while not _is_from(self._texts.get(label, text), text):  # another chunk has it
-                taken.add(label)
-                label = new_label(text, "", taken)
-            taken.add(label)
-            labels.append(label)
-        return labels
-
-    def standing(self, texts: Sequence[str], labels: Sequence[str]) -> list[int]:
-        """Return the indexes of the chunks that the history has, in its order.
+    def standing(self, texts: Sequence[str]) -> dict[int, str]:
+        """Return the labels of the chunks that the history has, by rank and in its order.
 
         Each must be whole, so that a trimmed or edited history never loses a document.
         """
-        ranks = {each: rank for rank, each in enumerate(zip(texts, labels, strict=True))}
-        kept = ((each.text, each.own_label) for each in self._earlier.documents)
-        return [ranks[each] for each in dict.fromkeys(kept) if each in ranks]
+        ranks = defaultdict[str, deque[int]](deque)
+        for rank, text in enumerate(texts):
+            ranks[text].append(rank)
+        free = (pair for pair in self._kept.items() if pair[0] not in self._taken)
+        return {ranks[text].popleft(): label for label, text in free if ranks[text]}
 
-    def former(self, texts: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
-        """Return the present label of each chunk that the history has under letters."""
-        former = {}
-        for letters in set(_LETTERS.findall(self._sent)):
-            for text, label in zip(texts, labels, strict=True):
-                if render(text, letters) in self._sent:
-                    former[letters] = label
-                    break
-        return former
+    def labels(self, texts: Sequence[str], kept: dict[int, str], order: list[int]) -> list[str]:
+        """Return the labels by rank. They are given in the prompt's `order`, so that a twin which
+        comes later, or is left out, cannot take the label of a cached chunk.
+        """
+        labels = dict(kept)
+        taken = self._taken | numbers_in([*texts, *kept.values()])
+        for rank in (*order, *range(len(texts))):
+            while rank not in labels:
+                text = texts[rank]
+                label = new_label(text, "", taken)
+                taken.add(label)
+                if _is_from(self._kept.get(label, text), text):  # else another chunk has it
+                    labels[rank] = label
+        return [labels[rank] for rank in range(len(texts))]
+
+    def former(self, texts: Mapping[str, str]) -> dict[str, str]:
+        """Take texts by their labels. Return those labels by the letters that the history has."""
+        return {
+            letters: label
+            for letters in set(_LETTERS.findall(self._sent))
+            for label, text in reversed([*texts.items()])  # of twins, the first
+            if render(text, letters) in self._sent
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,6 +219,7 @@ class PromptBuilder:
             raise SettingsError(f"layout: it should be one of {', '.join(get_args(Layout))}")
         self._runtime = runtime_of(weaver)
         self._instructions = instructions
+        self._instructions_text = text_of({"content": instructions})
         self._layout = layout
         self._versions = Versions()
         self._ranking = ranking
@@ -244,16 +253,15 @@ class PromptBuilder:
         if self._layout == "append_only" and self._starts_afresh(past, texts, question):
             past = list(map(_without_sources, past))
         tools = list(tools)
-        sent = [text_of(message) for message in past if message.get("role") == "user"]
+        sent = _users_texts(past)
         # An answer in the history has the sources' labels by right.
         others = [message for message in past if message.get("role") not in _SPEAKERS]
-        fixed = [text_of({"content": self._instructions}), json.dumps(tools, default=repr)]
-        labeller = _Labeller(sent, [*fixed, *map(text_of, others), question])
-        labels = labeller.labels(texts)
-        there = labeller.standing(texts, labels) if self._layout == "append_only" else []
+        fixed = [self._instructions_text, json.dumps(tools, default=repr)]
+        labeller = _Labeller(sent, [*fixed, *map(text_of, others), question, *texts])
+        there = labeller.standing(texts) if self._layout == "append_only" else {}
         new = [rank for rank in range(len(texts)) if rank not in there]
 
-        asking = self._asking(question, labels)
+        asking = self._asking(question, [_ANY_LABEL] * len(texts))
         opening = _OPENING if new else ""
         system = [{"role": "system", "content": self._instructions}] if self._instructions else []
         if scope is not None and kind not in providers.SALTED:
@@ -263,7 +271,7 @@ class PromptBuilder:
         spelled = [json.dumps(unmarked(tools), default=repr)] if tools else []
         frame = Frame(
             scope,
-            (prefix, text_of({"content": self._instructions}), *spelled),
+            (prefix, self._instructions_text, *spelled),
             # Less the bracket, and the two tokens that close a message, which come later.
             self._count([*spelled, *map(text_of, system)]) + self._count([opening + "["]) - 3,
             self._count([*map(text_of, after), asking]) + self._answer_tokens,
@@ -285,7 +293,7 @@ class PromptBuilder:
         bridged = count(len(retrieved))
         ranks = [next(bridged) if i is None else new[i] for i in plan.order]
         texts += map(self._text, plan.added)
-        labels = _as_shown(labeller, texts, {rank: labels[rank] for rank in there}, ranks)
+        labels = labeller.labels(texts, there, ranks)
         shown = [*there, *ranks]
         ranking = [labels[rank] for rank in sorted(shown) if rank < len(retrieved)]
         asking = self._asking(question, ranking)
@@ -318,21 +326,19 @@ class PromptBuilder:
             sources=retrieved + plan.added,
             labels=labels,
             _labels=Labels({labels[rank]: str(rank + 1) for rank in shown}),
-            _former=labeller.former([texts[i] for i in shown], [labels[i] for i in shown]),
+            _former=labeller.former({labels[rank]: texts[rank] for rank in shown}),
             _turns=[*past, {"role": "user", "content": kept}],
             _request=request,
         )
 
     def _starts_afresh(self, past: list[Message], texts: list[str], question: str) -> bool:
         """Tell whether the history must lose its chunks: for a new version, or for its length."""
-        asked = (text_of(message) for message in past if message.get("role") == "user")
-        kept = [_sources_in(message)[0] for message in asked]
+        kept = [_sources_in(text)[0] for text in _users_texts(past)]
         if not any(kept):
             return False
         documents = [Document(text, text, (), ()) for text in texts]
         earlier = Earlier(
-            [old for old in olds if MARK not in old.text or not _is_cut_from(old.text, texts)]
-            for olds in kept
+            [old for old in olds if not _is_cut_from(old.text, texts)] for olds in kept
         )
         self._versions.see(b"", documents)
         if self._versions.outdate(b"", earlier, [documents]):
@@ -341,7 +347,7 @@ class PromptBuilder:
         if "window_tokens" not in settings.model_fields_set:
             return False
         new = [each.text for each in documents if not earlier.has(each)]
-        contents = [text_of({"content": self._instructions}), *map(text_of, past), *new, question]
+        contents = [self._instructions_text, *map(text_of, past), *new, question]
         return self._count(contents) + self._answer_tokens > settings.window_tokens
 
     def _trim(self, ranks: Sequence[int]) -> Trim:
@@ -370,19 +376,6 @@ class PromptBuilder:
             except LoggableError:  # a broken tokenizer is reported when the chunks are planned
                 total += _MESSAGE_TOKENS + tokens.estimate(content)
         return total
-
-
-def _as_shown(
-    labeller: _Labeller, texts: Sequence[str], kept: Mapping[int, str], ranks: Sequence[int]
-) -> list[str]:
-    """Return the labels by rank. They are given in the prompt's order, so that a twin which comes
-    later, or is left out, cannot take the label of a cached chunk.
-    """
-    order = [rank for rank in dict.fromkeys([*ranks, *range(len(texts))]) if rank not in kept]
-    given = [*kept.values(), *(texts[rank] for rank in kept)]
-    new = labeller.labels([texts[rank] for rank in order], given)
-    labels = {**kept, **dict(zip(order, new, strict=True))}
-    return [labels[rank] for rank in range(len(texts))]
 
 
 def _with_sources(sources: Content, messages: list[Message]) -> list[Message]:
