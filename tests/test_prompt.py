@@ -240,6 +240,15 @@ def test_and_keeps_the_image_that_was_beside_them():
     assert prompt.messages[1]["content"] == [{"type": "text", "text": "One?"}, image]
 
 
+def test_a_newer_version_in_one_scope_changes_no_prompt_of_another():
+    builder = PromptBuilder(Weaver(), layout="append_only")
+    history = builder.build(["Leave is 25 days.", A], "One?").history("Yes.")
+    before = builder.build([A], "Two?", history=history, scope="globex")
+    builder.build(["Leave is 30 days.", A], "Two?", history=history, scope="acme")
+    assert builder.build([A], "Two?", history=history, scope="globex").messages == before.messages
+    assert "25 days" not in flat(builder.build([A], "Two?", history=history, scope="acme"))
+
+
 def test_append_only_drops_them_before_the_window_is_passed():
     builder = PromptBuilder(Weaver(window_tokens=600), layout="append_only")
     history, lengths = [], []
@@ -248,6 +257,14 @@ def test_append_only_drops_them_before_the_window_is_passed():
         history = prompt.history("So.")
         lengths.append(estimate(flat(prompt)))
     assert 400 < max(lengths) <= 600
+
+
+def test_a_chunk_that_the_history_has_under_a_twins_label_is_not_sent_again():
+    builder = PromptBuilder(Weaver(), layout="append_only")
+    first = send(builder, [A], "One?")
+    second = send(builder, [A, A], "Two?", history=first.history("Yes."))
+    third = builder.build([A], "Three?", history=second.history("No.")[2:])
+    assert (third.labels, flat(third).count(A)) == (second.labels[1:], 1)
 
 
 def test_a_range_of_labels_follows_the_history():

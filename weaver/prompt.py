@@ -18,6 +18,7 @@ from weaver.formats.transcript import Document
 from weaver.formats.turns import Message, blocks, tagged, text_of, unmarked
 from weaver.inputs import tokens
 from weaver.inputs.items import Frame, as_list
+from weaver.inputs.keys import spell
 from weaver.planner.excerpts import Trim, of_questions
 from weaver.planner.plan import FullPrompt, Plan, decision_of
 from weaver.rewrite.earlier import Earlier, Versions
@@ -250,7 +251,7 @@ class PromptBuilder:
         retrieved = as_list(items)
         texts = [self._text(item) for item in retrieved]
         past = [dict(message) for message in history]
-        if self._layout == "append_only" and self._starts_afresh(past, texts, question):
+        if self._layout == "append_only" and self._starts_afresh(past, texts, question, scope):
             past = list(map(_without_sources, past))
         tools = list(tools)
         sent = _users_texts(past)
@@ -331,7 +332,9 @@ class PromptBuilder:
             _request=request,
         )
 
-    def _starts_afresh(self, past: list[Message], texts: list[str], question: str) -> bool:
+    def _starts_afresh(
+        self, past: list[Message], texts: list[str], question: str, scope: Hashable
+    ) -> bool:
         """Tell whether the history must lose its chunks: for a new version, or for its length."""
         kept = [_sources_in(text)[0] for text in _users_texts(past)]
         if not any(kept):
@@ -340,8 +343,9 @@ class PromptBuilder:
         earlier = Earlier(
             [old for old in olds if not _is_cut_from(old.text, texts)] for olds in kept
         )
-        self._versions.see(b"", documents)
-        if self._versions.outdate(b"", earlier, [documents]):
+        context = spell(scope, strict=False).encode()
+        self._versions.see(context, documents)
+        if self._versions.outdate(context, earlier, [documents]):
             return True
         settings = self._runtime.settings
         if "window_tokens" not in settings.model_fields_set:
