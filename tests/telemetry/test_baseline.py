@@ -189,3 +189,15 @@ def test_with_no_report_a_saving_counts_only_if_weaver_built_the_prompt():
         seeing.record(PromptBuilder(seeing).build(list(map(passage, names)), "Why?").plan)
     assert blind.stats().predicted_saved_tokens > blind.stats().saved_tokens == 0
     assert seeing.stats().predicted_saved_tokens == seeing.stats().saved_tokens > 0
+
+
+def test_each_total_of_the_stats_is_a_described_counter():
+    weaver = Weaver()
+    weaver.record(plan := weaver.plan(["a", "b"]))
+    weaver.cancel(plan)
+    families = {each.name: each for each in weaver.collector().collect()}
+    cancelled = families["weaver_cancelled"]
+    assert (cancelled.type, cancelled.samples[0].value) == ("counter", 1)
+    assert cancelled.documentation == "Requests whose record was taken back."
+    assert all(each.documentation for each in families.values())
+    assert "weaver_resident_tokens" not in families  # it falls, so it is no counter
