@@ -334,10 +334,9 @@ class _Stream:
     def __init__(self, response: Any, chunks: AsyncGenerator[Any, None]) -> None:
         vars(self).update(_weaver_response=response, _weaver_chunks=chunks)
 
-    def __getattribute__(self, name: str) -> Any:
-        if name == "__class__":
-            return type(self._weaver_response)
-        return object.__getattribute__(self, name)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._weaver_response)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._weaver_response, name)

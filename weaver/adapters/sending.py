@@ -53,7 +53,7 @@ def send(exchange: Exchange, request: Any, inner: Callable[[Any], Any]) -> Any:
                 return _whole(response, exchange)
             on_failure.pop_all()
         if exchange.reply or wanted == "event":
-            return _streamed(response, _Events, exchange, chain([head], rest))
+            return _streamed(response, exchange, chain([head], rest))
         return response
 
 
@@ -86,7 +86,7 @@ async def send_async(
                     return await off_loop(size, _whole, response, exchange)
             on_failure.pop_all()
         if exchange.reply or wanted == "event":
-            return _streamed(response, _AsyncEvents, exchange, chain_async([head], rest))
+            return _streamed(response, exchange, chain_async([head], rest))
         return response
 
 
@@ -144,10 +144,8 @@ def _whole(response: Any, exchange: Exchange) -> Any:
     return mapped
 
 
-def _streamed(response: Any, kind: type, exchange: Exchange, data: Any) -> Any:
-    body = _stream_class(kind, _library(response))(response, exchange, data)
-    body.mapped = _like(response, stream=body)
-    return body.mapped
+def _streamed(response: Any, exchange: Exchange, data: Any) -> Any:
+    return _body_class(_library(response))(response, exchange, data).mapped
 
 
 def _like(response: Any, **body: Any) -> Any:
@@ -172,49 +170,40 @@ def _library(value: Any) -> Any:
 
 
 class _MappedBody:
-    base: str
-    """The library's class that it must have among its bases."""
+    """Like the libraries' own stream of bytes, it serves a sync client or an async one."""
 
     def __init__(self, response: Any, exchange: Exchange, data: Any) -> None:
-        self.response = response
-        self.exchange = exchange
-        self.data = data
-        self.mapped: Any = None
+        self._response = response
+        self._exchange = exchange
+        self._data = data
+        self.mapped = _like(response, stream=self)
 
-    def events(self, data: bytes, last: bool = False) -> bytes:
-        events = self.exchange.feed(data, last)
+    def __iter__(self) -> Iterator[bytes]:
+        yield from map(self._events, self._data)
+        yield self._events(b"", last=True)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for data in self._data:
+            yield self._events(data)
+        yield self._events(b"", last=True)
+
+    def close(self) -> None:
+        self._exchange.abandon()
+        self._response.close()
+        _time(self.mapped, self._response)
+
+    async def aclose(self) -> None:
+        self._exchange.abandon()
+        await self._response.aclose()
+        _time(self.mapped, self._response)
+
+    def _events(self, data: bytes, last: bool = False) -> bytes:
+        events = self._exchange.feed(data, last)
         if last or events.rstrip().endswith(b"[DONE]"):  # at which an SDK stops reading
-            self.exchange.settle()
+            self._exchange.settle()
         return events
 
 
-class _Events(_MappedBody):
-    base = "SyncByteStream"
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield from map(self.events, self.data)
-        yield self.events(b"", last=True)
-
-    def close(self) -> None:
-        self.exchange.abandon()
-        self.response.close()
-        _time(self.mapped, self.response)
-
-
-class _AsyncEvents(_MappedBody):
-    base = "AsyncByteStream"
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for data in self.data:
-            yield self.events(data)
-        yield self.events(b"", last=True)
-
-    async def aclose(self) -> None:
-        self.exchange.abandon()
-        await self.response.aclose()
-        _time(self.mapped, self.response)
-
-
 @functools.cache
-def _stream_class(kind: Any, library: Any) -> Any:
-    return type(kind.__name__, (kind, getattr(library, kind.base)), {})
+def _body_class(library: Any) -> Any:
+    return type("MappedBody", (_MappedBody, library.SyncByteStream, library.AsyncByteStream), {})
