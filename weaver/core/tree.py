@@ -324,21 +324,15 @@ class Tree:
         """
         if end.born == self.inserts:
             self._restore()
-        self._evicted, self._resized = [], []
-        if request.history:
-            request, order = request.flattened(order)
-        if end in self._recency:
-            self._remove([end])
-        node = self._top
-        for key in (request.context, *(request.keys[rank] for rank in order)):
-            child = node.children.get(key)
-            if child is None or child.born > end.born:  # evicted, and perhaps served again since
+        self._commit()
+        self.release(end)
+        for node in self.path(request, order):
+            if node.born > end.born:  # evicted, and served again since
                 return
-            child.uses -= 1
-            if not child.uses:
-                self._prune(child)
+            node.uses -= 1
+            if not node.uses:
+                self._prune(node)
                 return
-            node = child
 
     def __contains__(self, node: Node | None) -> bool:
         return node in self._recency
@@ -368,7 +362,7 @@ class Tree:
 
     def forget(self, erasure: Erasure) -> set[int]:
         """Drop what `erasure` names and all that follows it. Return the keys that it names."""
-        self._evicted, self._resized = [], []
+        self._commit()
         directory = self._directory or self._start_directory()
         scope = erasure.scope
         keys = set() if erasure.id is None else directory.keys_of(erasure.id, scope)
@@ -384,19 +378,19 @@ class Tree:
 
     def expire(self, number: int) -> None:
         """Drop all that no insert after that one has used."""
-        self._evicted, self._resized = [], []
+        self._commit()
         self._remove(self._unseen_after(number))
 
     def drop_branches(self, node: Node, number: int) -> None:
         """Drop all below `node` that was last used before that insert."""
-        self._evicted, self._resized = [], []
+        self._commit()
         self._remove([each for each in reversed(_descend([node])) if each.seen < number])
 
     def cut(self, node: Node, reach: int, number: int) -> None:
         """End the path at `reach`, inside `node`, unless an insert after that one has used it."""
         if node not in self._recency or node.seen > number or reach >= node.reach:
             return
-        self._evicted, self._resized = [], []
+        self._commit()
         self._remove(_descend([node])[:0:-1])
         if (part := (node.reach - reach) // self.block * self.block) >= node.held:
             self._remove([node])
@@ -430,6 +424,11 @@ class Tree:
                 break
         self._remove(victims)
         self._evicted += victims
+
+    def _commit(self) -> None:
+        """From now on, a cancel brings back nothing that the latest insert pushed out."""
+        self._evicted = []
+        self._resized = []
 
     def _restore(self) -> None:
         for node in reversed(self._evicted):
