@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from weaver.engines import layers
 from weaver.engines.events import Endpoints
-from weaver.engines.http import QUICK, Connection
+from weaver.engines.http import Connection
 from weaver.engines.protocol import EngineError
 from weaver.engines.server import Server, size, url_and_rank
 
@@ -39,9 +39,7 @@ class LlamaCppServer(Server):
         self.cache_tokens = size((self.window or 0) * pools)
 
     def encode(self, text: str) -> list[int]:
-        body = {"model": self.model, "content": text}
-        path = "tokenize?autoload=false" if self._status else "tokenize"
-        return list(self.http.post(path, body, QUICK)["tokens"])
+        return self._tokenize({"content": text}, "?autoload=false" if self._status else "")
 
 
 def _is_unloaded(entry: dict[str, Any]) -> bool:

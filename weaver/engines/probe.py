@@ -5,7 +5,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from weaver.engines.protocol import Engine, EngineError, Usage
 
@@ -32,6 +32,13 @@ class Prices:
         return {name: getattr(self, name) for name in PRICES}
 
 
+class _Timing(NamedTuple):
+    cached: float  # tokens
+    computed: float
+    first: float  # seconds to the answer's first token
+    step: float  # and to each other one
+
+
 def probe(engine: Engine) -> Prices:
     """Time a few new tokens and many, each after a short cached prefix and after a long one."""
     salt = secrets.token_hex(16)
@@ -40,8 +47,7 @@ def probe(engine: Engine) -> Prices:
     def words(count: int) -> str:
         return " ".join(rng.choices(WORDS, k=count)) + "\n"
 
-    def send(prefix: str, new: int, answer: int = 1) -> tuple[int, int, float, float]:
-        """Return the tokens cached and computed, and the seconds to the first and to each other."""
+    def send(prefix: str, new: int, answer: int = 1) -> _Timing:
         messages = [{"role": "user", "content": f"{prefix}{words(new)}Count from one to fifty."}]
         stamps = []
         for event in engine.stream(messages, max_tokens=answer, cache_salt=salt):
@@ -53,37 +59,51 @@ def probe(engine: Engine) -> Prices:
             raise EngineError("cached tokens are unknown; `weaver doctor` names the flag")
         step = (stamps[-1] - stamps[0]) / (len(stamps) - 1) if len(stamps) > 1 else 0
         cached = usage.cached_tokens
-        return cached, usage.prompt_tokens - cached, usage.first_token_seconds, step
+        return _Timing(cached, usage.prompt_tokens - cached, usage.first_token_seconds, step)
 
     most = int(0.6 * min(engine.window or LONGEST, engine.cache_tokens or LONGEST))
-    short, long = words(32), words(length := min(LONG, most))
+    length = min(LONG, most)
+    short = words(32)
+    long = words(length)
     send(short, 0)
-    if send(long, 0)[2] < 0.25 and most > length:
-        send(long := words(length := min(LONGEST, most)), 0)
+    if send(long, 0).first < 0.25 and most > length:
+        length = min(LONGEST, most)
+        long = words(length)
+        send(long, 0)
     sizes = (8, ANSWER_TOKENS), (length // 6, 1)
     rounds = [
         [send(start, *size) for start in (short, long) for size in sizes] for _ in range(REPEATS)
     ]
     few, many, few_late, many_late = (
-        [median(column) for column in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)
+        _Timing(*map(median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)
     )
-    if (distance := few_late[0] - few[0]) < length / 2:
+    distance = few_late.cached - few.cached
+    if distance < length / 2:
         raise EngineError("the engine did not reuse a prefix; turn its prefix caching on")
 
     # The time of one more token grows in a line with its place in the prompt.
-    (early, at), (late, later) = (
-        ((b[2] - a[2]) / (b[1] - a[1]), (a[0] + a[1] + b[0] + b[1]) / 2)
-        for a, b in ((few, many), (few_late, many_late))
-    )
-    slope = max(late - early, 0) / (later - at)
-    if (unit := early - slope * at) <= 0:
+    early, early_place = _one_more_token(few, many)
+    late, late_place = _one_more_token(few_late, many_late)
+    slope = max(late - early, 0) / (late_place - early_place)
+    unit = early - slope * early_place
+    if unit <= 0:
         raise EngineError("the timings are too noisy to use; try again when the engine is idle")
-    attending = few_late[1] * (unit + slope * few_late[0]) - few[1] * (unit + slope * few[0])
-    reading = max(few_late[3] - few[3], 0) / distance if few[3] else 0
+
+    def loading(run: _Timing) -> float:
+        return run.first - run.computed * (unit + slope * run.cached)
+
+    cached = max(loading(few_late) - loading(few), 0) / distance
+    reading = max(few_late.step - few.step, 0) / distance if few.step else 0
     return Prices(
         round(unit / slope) if slope else None,
-        round(min(max(few_late[2] - few[2] - attending, 0) / distance / unit, 1), 4),
+        round(min(cached / unit, 1), 4),
         round(reading / unit, 6),
         unit,
-        max(few[3] - reading * few[0], 0),
+        max(few.step - reading * few.cached, 0),
     )
+
+
+def _one_more_token(few: _Timing, many: _Timing) -> tuple[float, float]:
+    """Return its seconds, and the place in the prompt for which those hold."""
+    seconds = (many.first - few.first) / (many.computed - few.computed)
+    return seconds, (few.cached + few.computed + many.cached + many.computed) / 2

@@ -54,8 +54,7 @@ class Server(Engine):
     def count(self, text: str) -> int:
         if self.tokenizes and time.monotonic() >= self._paused_until:
             try:
-                with self.http.explained():
-                    return len(self.encode(text))
+                return len(self.encode(text))
             except EngineError as error:  # if the server is down, a request will say so
                 self._paused_until = time.monotonic() + PAUSE
                 self.tokenizes = error.status not in (404, 405)  # a gateway may pass only /v1
@@ -71,9 +70,7 @@ class Server(Engine):
     ) -> list[int]:
         """Return a whole prompt as the engine sees it, with the chat template."""
         given = {"tools": list(tools)} if tools else {}
-        body = {"model": self.model, "messages": list(messages), **given, **(options or {})}
-        with self.http.explained():
-            return list(self.http.post("tokenize", body, QUICK)["tokens"])
+        return self._tokenize({"messages": list(messages), **given, **(options or {})})
 
     def stream(
         self, messages: Messages, *, max_tokens: int, cache_salt: str | None = None
@@ -105,8 +102,12 @@ class Server(Engine):
         """Ask for what /v1/models does not tell."""
 
     def encode(self, text: str) -> list[int]:
-        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-        return list(self.http.post("tokenize", body, QUICK)["tokens"])
+        return self._tokenize({"prompt": text, "add_special_tokens": False})
+
+    def _tokenize(self, body: dict[str, Any], query: str = "") -> list[int]:
+        reply = self.http.post(f"tokenize{query}", {"model": self.model, **body}, QUICK)
+        with self.http.explained():
+            return list(reply["tokens"])
 
 
 def size(value: Any) -> int | None:
