@@ -339,11 +339,11 @@ class ProxySettings(Settings, frozen=True):
     in the proxy, and `append_only` then needs no named reader."""
     tenant_header: Names = ()
     """The header that names the tenant, in place of `X-Tenant-ID`."""
-    strict_tenants: Switch = False
+    strict_tenants: Annotated[bool, BeforeValidator(lambda value: _fold(value) or False)] = False
     """Gives every request a `cache_salt`, woven or not, and refuses one that cannot have it."""
     route_header: Names = ()
     """The header by which a router upstream pins a request to one of `replicas`."""
-    references: Switch = False
+    references: Annotated[bool, BeforeValidator(lambda value: _fold(value) or False)] = False
     """Shortens a chunk that already stands in full earlier in the conversation."""
     relabel: Switch = False
     """Reorders numbered documents, under labels of weaver's own. Unless you set it, it goes on with

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -32,12 +33,31 @@ class Middleware:
     """Rewrites the requests of the HTTP clients that it wraps, as `weaver serve` would.
 
     Make one and keep it. It is safe to share between clients, threads and tasks. The arguments are
-    settings, such as `auto`, `tag` and `layout`. One that is not given comes from its WEAVER_*
+    the options of `weaver serve`, and then settings. One that is not given comes from its WEAVER_*
     variable, or from `config`.
     """
 
-    def __init__(self, **settings: Any) -> None:
-        self._own = settings_of(settings)
+    def __init__(
+        self,
+        *,
+        auto: bool | None = None,
+        preset: str | Sequence[str] | None = None,
+        tag: str | Sequence[str] | None = None,
+        split: str | Sequence[str] | None = None,
+        tool: str | Sequence[str] | None = None,
+        layout: str | None = None,
+        references: bool | None = None,
+        relabel: bool | None = None,
+        tenant_header: str | None = None,
+        strict_tenants: bool | None = None,
+        verify: float | None = None,
+        judge: str | Callable[[str, str, str], bool] | None = None,
+        **settings: Any,
+    ) -> None:
+        named = {
+            name: value for name, value in locals().items() if name not in ("self", "settings")
+        }
+        self._own = settings_of(settings | named)
         self._first = new_rewriter(self._own)  # the only one with the engine and the store
         self._tenants = self._first.tenants
         self._first.check_engine()
