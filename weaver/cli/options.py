@@ -13,9 +13,12 @@ from weaver.engines.protocol import Engine
 from weaver.errors import WeaverError
 from weaver.rag.passages import MAX_FILE_BYTES
 from weaver.replay.readers.forms import ROLES
+from weaver.settings import ProxySettings
 from weaver.support.encoding import read_text
 
 Command = Callable[..., None]
+_KINDS: dict[object, Any] = {int: int, float: float, bool: bool, tuple[str, ...]: list[str]}
+"""A setting of any other type is given as text, which the settings' loader parses."""
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
@@ -43,27 +46,23 @@ def option(name: str, kind: Any, about: str, default: Any = None, **more: Any) -
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def settings(*names: str) -> list[Parameter]:
+    """Return an option for each of those settings, with its own description and default."""
+    parameters = []
+    for name in names:
+        field = ProxySettings.model_fields[name]
+        default = f" [{field.default}]".replace(".0]", "]") if field.default else ""
+        kind = _KINDS.get(field.annotation, str)
+        parameters.append(option(name, kind, f"{field.description}{default}"))
+    return parameters
+
+
 def _field(role: str, about: str) -> Parameter:
-    return option(f"{role}_field", str, about, metavar="PATH", show_default=False)
+    return option(f"{role}_field", str, about, metavar="PATH")
 
 
-PLANNING = (
-    option("policy", str, "best, greedy, oracle, sorted or retrieval. [best]"),
-    option("pin", int, "Top-ranked chunks to keep last. [0]"),
-    option("bridge", float, "Cached tokens that may be added for each retrieved one. [0]"),
-    option("keep", int, "Chunks past the first so many are spares."),
-    option("excerpt", str, "Cut uncached chunks: auto, by risk; or the share to keep. [1]"),
-    option("whole", int, "Top-ranked chunks that are never cut. [2; auto: 0]"),
-    option("scorer", str, "A cross-encoder that scores the sentences."),
-)
-CACHE_TOKENS = option("cache_tokens", int, "KV cache size. [400000]")
-LAYERS = (
-    option("layers", str, "The model's: full, sliding or mamba. [the engine's, or full]"),
-    option("sliding_window", int, "Tokens in a sliding window. [128]"),
-    option("layer_ratio", int, "Such layers for each full one. [1]"),
-    option("retention", str, "vLLM's retention interval for such layers, or all. [0]"),
-    option("offload_tokens", int, "KV cache in CPU memory. [0]"),
-)
+PLANNING = settings("policy", "pin", "bridge", "keep", "excerpt", "whole", "scorer")
+LAYERS = settings("layers", "sliding_window", "layer_ratio", "retention", "offload_tokens")
 FIELDS = (
     _field("chunks", "Where a row has its chunks, such as result.hits."),
     _field("id", "Where a row has its request's id."),

@@ -41,11 +41,16 @@ _HOPELESS = 5
 """If the engine refuses so many questions before it answers one, the run stops."""
 _SHOWN = 600
 """Characters of each text in a worst case."""
-_AS_SERVED = "As for `weaver serve`."
-_Names = Annotated[list[str] | None, typer.Option(help=_AS_SERVED)]
 
 
-@options.takes(*options.PLANNING, options.CACHE_TOKENS, *options.FIELDS)
+@options.takes(
+    *options.settings("auto", "preset", "tag", "split", "tool", "layout"),
+    *options.settings("references", "relabel", "public_documents"),
+    options.option("config", Path, "A TOML file of settings."),
+    *options.PLANNING,
+    *options.settings("cache_tokens"),
+    *options.FIELDS,
+)
 def quality(
     trace: Annotated[
         Path, typer.Argument(help="A shadow run's trace, request bodies, or questions and chunks.")
@@ -75,20 +80,6 @@ def quality(
     ] = None,
     worst: Annotated[int, typer.Option(min=0, help="The worst cases to list.")] = 5,
     as_json: options.Json = False,
-    auto: Annotated[bool | None, typer.Option("--auto/--no-auto", help=_AS_SERVED)] = None,
-    preset: _Names = None,
-    tag: _Names = None,
-    split: _Names = None,
-    tool: _Names = None,
-    layout: Annotated[str | None, typer.Option(help=_AS_SERVED)] = None,
-    references: Annotated[
-        bool | None, typer.Option("--references/--no-references", help=_AS_SERVED)
-    ] = None,
-    relabel: Annotated[bool | None, typer.Option("--relabel/--no-relabel", help=_AS_SERVED)] = None,
-    public_documents: Annotated[
-        bool | None, typer.Option("--public-documents", help=_AS_SERVED)
-    ] = None,
-    config: options.Config = None,
     **shared: Any,
 ) -> None:
     """Send your requests as they came and as weaver would send them, and judge the answers.
@@ -96,7 +87,8 @@ def quality(
     The exit status is 0 for no harm, 3 for harm, and 4 for too few to tell.
     """
     given = locals() | shared
-    settings = load(ProxySettings, config, given | {"trace": None, "engine": None})  # namesakes
+    namesakes = {"trace": None, "engine": None}
+    settings = load(ProxySettings, given["config"], given | namesakes)
     named = Judge.named(settings.judge)
     if parallel > 1 and engine in ("embedded", "vllm"):
         raise WeaverError("--parallel needs a server or a hosted API")

@@ -38,12 +38,9 @@ _TraceFile = Annotated[
 _Corpus = Annotated[Path | None, typer.Option(help="The chunks' lengths, as JSON or CSV.")]
 _SHARED = (
     *options.PLANNING,
-    option("window_tokens", int, "The model's context window."),
-    options.CACHE_TOKENS,
-    option("block_size", int, "Tokens in a block. [16]"),
+    *options.settings("window_tokens", "cache_tokens", "block_size"),
     *options.LAYERS,
-    option("head_tokens", int, "Tokens before the chunks. [64]"),
-    option("tail_tokens", int, "Tokens after the chunks. [48]"),
+    *options.settings("head_tokens", "tail_tokens"),
     option(
         "chunk_tokens",
         int,
@@ -53,7 +50,7 @@ _SHARED = (
         max=10**9,
     ),
     *options.FIELDS,
-    option("time_field", str, "Where a row has its time.", metavar="PATH", show_default=False),
+    option("time_field", str, "Where a row has its time.", metavar="PATH"),
     option("time_format", str, "dmy, mdy, ymd, seconds, days or a strptime pattern."),
 )
 
