@@ -29,9 +29,10 @@ def test_an_undeclared_encoding_is_named_by_the_user_and_never_guessed(tmp_path,
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "hex", "rot13"])
-def test_an_unknown_encoding_is_refused(tmp_path, encoding):
-    with pytest.raises(WeaverError, match="no text encoding named"):
-        Folder(tmp_path, encoding)
+def test_an_unknown_encoding_is_refused(mistake, tmp_path, encoding):
+    (file := tmp_path / "note.md").write_text(NOTE, "cp949")
+    for command in ["ask", "--docs", tmp_path], ["demo", "--questions", file]:
+        assert "no text encoding named" in mistake(*command, "--encoding", encoding)
 
 
 @pytest.mark.parametrize("sentence", ["A plain sentence, number {}.", "서울은 오늘 {}도입니다."])

@@ -20,6 +20,15 @@ Command = Callable[..., None]
 _KINDS: dict[object, Any] = {int: int, float: float, bool: bool, tuple[str, ...]: list[str]}
 """A setting of any other type is given as text, which the settings' loader parses."""
 
+
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, UnicodeError):
+        raise WeaverError(f"there is no text encoding named {name!r}") from None
+    return name
+
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
 Judge = Annotated[
@@ -35,7 +44,8 @@ VllmOptions = Annotated[
     str | None, typer.Option(help="For --engine vllm: a JSON object of vllm.LLM's arguments.")
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="The encoding of files that are not UTF-8, such as cp949.")
+    str | None,
+    typer.Option(help="For files that are not UTF-8, such as cp949.", callback=_known_encoding),
 ]
 TopK = Annotated[int, typer.Option("--top-k", "-k", min=1, help="Passages to retrieve.")]
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]

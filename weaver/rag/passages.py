@@ -58,10 +58,6 @@ class Folder:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         if not path.is_dir():
             raise WeaverError(f"{path} is not a folder")
-        try:
-            "a".encode(encoding or "utf-8")
-        except (LookupError, UnicodeError):
-            raise WeaverError(f"there is no text encoding named {encoding!r}") from None
         self.path = path
         self._encoding = encoding
         self._files: dict[Path, tuple[tuple[int, ...], list[Passage]]] = {}
