@@ -1,17 +1,15 @@
 """`weaver demo`."""
 
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from weaver.cli import options
-from weaver.cli.output import embedding_bar, printable, progress, quiet_models, say, warn
+from weaver.cli.output import embedding_bar, progress, quiet_models, say, show_table, warn
 from weaver.rag import samples
 from weaver.rag.comparison import FEWEST, Comparison, paired_change
 from weaver.rag.index import Index, default_path
@@ -73,70 +71,47 @@ def demo(
             f" (excerpt={_EXCERPTS['excerpt']}, bridge={_EXCERPTS['bridge']}), uncached passages"
             " are cut and cached ones may be added.\n"
         )
-        console = Console(highlight=False)
-        console.print(_figures(comparison))
-        say(_verdict(comparison, "--seconds" if cut else "--questions") + "\n")
-        console.print(_samples(comparison, asked, max_tokens))
+        show_table(["measured", *_TITLES.values()], _figures(comparison))
+        more = f"Run more with {'--seconds' if cut else '--questions'}, on an idle machine"
+        if served < FEWEST:
+            say(f"Too few questions to compare times: {served}, and it takes {FEWEST}. {more}.\n")
+        else:
+            say(f"Each ± is a 95% interval. {more}, to narrow it.\n")
+        answers = _samples(comparison, asked, max_tokens)
+        show_table(["question", *_TITLES.values()], answers, of_texts=True)
 
 
-def _figures(comparison: Comparison) -> Table:
-    table = Table("measured")
-    for title in _TITLES.values():
-        table.add_column(title, justify="right")
-    figures = {arm: comparison.figures(arm) for arm in _TITLES}
-    for name in figures[_BASELINE]:
-        values = (own[name] for own in figures.values())
-        table.add_row(name, *("not reported" if v is None else f"{v:,.0f}" for v in values))
-    table.add_section()
-    before, *after = (own["computed tokens"] for own in figures.values())
+def _figures(comparison: Comparison) -> Iterator[list[str]]:
+    figures = [comparison.figures(arm) for arm in _TITLES]
+    for name in figures[0]:
+        values = (own[name] for own in figures)
+        yield [name, *("not reported" if v is None else f"{v:,.0f}" for v in values)]
+    before, *after = (own["computed tokens"] for own in figures)
     if before:
         changes = ("" if tokens is None else f"{tokens / before - 1:+.0%}" for tokens in after)
-        table.add_row("change in computed", "", *changes)
-    table.add_row("change in mean time", "", *(_time(comparison, arm) for arm in _WOVEN))
-    return table
+        yield ["change in computed", "", *changes]
+    yield ["change in mean time", "", *(_time(comparison, arm) for arm in _WOVEN)]
 
 
 def _time(comparison: Comparison, arm: str) -> str:
     change = paired_change(comparison.seconds[arm], comparison.seconds[_BASELINE])
     if change is None:
         return "too few to say"
-    return str(change) if abs(change.share) > change.margin else "within noise"
+    return str(change) if abs(change.share) > change.margin else f"noise (± {change.margin:.0%})"
 
 
-def _verdict(comparison: Comparison, option: str) -> str:
-    """Say what the times can and cannot show. `option` is the one that brings more questions."""
-    before = comparison.seconds[_BASELINE]
-    lines = []
-    more = f"Run more with {option}, on an idle machine."
-    for arm in _WOVEN:
-        change = paired_change(comparison.seconds[arm], before)
-        if change is None:
-            return (
-                f"Too few questions to compare times: {len(before)}, and it takes {FEWEST}. {more}"
-            )
-        if abs(change.share) <= change.margin:
-            low, high = change.share - change.margin, change.share + change.margin
-            lines.append(f'"{_TITLES[arm]}" (between {low:+.0%} and {high:+.0%})')
-    if lines:
-        unclear = " or ".join(lines)
-        return f"{len(before)} questions are too few to show a change for {unclear}. {more}"
-    return f"Each ± is a 95% interval, from the same {len(before)} questions in each column."
-
-
-def _samples(comparison: Comparison, questions: list[str], max_tokens: int) -> Table:
+def _samples(comparison: Comparison, questions: list[str], max_tokens: int) -> Iterator[list[str]]:
     """Show the last questions for which the two orders differ, whatever their times."""
-    table = Table("question", *_TITLES.values(), show_lines=True)
     old, new = (
         [each.prompt.plan.order for each in comparison.results[arm]] for arm in (_BASELINE, "best")
     )
     moved = [number for number, order in enumerate(old) if order != new[number]]
     for number in (moved or range(len(old)))[-_SHOWN:]:
-        cells = [Text(printable(questions[number]))]
+        cells = [questions[number]]
         for arm in _TITLES:
             usage = comparison.results[arm][number].usage
             seconds = comparison.seconds[arm][number]
             cached = "" if usage.cached_tokens is None else f", {usage.cached_tokens:,} cached"
-            answer = Text(printable(comparison.finish(arm, number, max_tokens).strip()))
-            cells.append(answer.append(f"\n{1000 * seconds:,.0f} ms{cached}", "dim"))
-        table.add_row(*cells)
-    return table
+            answer = comparison.finish(arm, number, max_tokens).strip()
+            cells.append(f"{answer}\n({1000 * seconds:,.0f} ms{cached})")
+        yield cells

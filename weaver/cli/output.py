@@ -3,11 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -24,6 +27,25 @@ def say(text: str, end: str = "\n") -> None:
 
 def warn(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str, bold: bool = False) -> None:
+    """Wrap it to the terminal's width, which `say` does not."""
+    Console().print(Text(printable(text), "bold" if bold else ""))
+
+
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], chosen: str = "", of_texts: bool = False
+) -> None:
+    """The row named `chosen` is bold. Figures stand to the right, unless it is one `of_texts`."""
+    first, *others = (Text(printable(name)) for name in header)
+    table = Table(Column(first), box=box.SIMPLE_HEAD, show_edge=False, leading=of_texts)
+    for name in others:
+        table.add_column(name, justify="left" if of_texts else "right")
+    for row in rows:
+        cells = (Text(printable(cell)) for cell in row)
+        table.add_row(*cells, style="bold" if chosen and row[0] == chosen else None)
+    Console().print(table)
 
 
 def progress(transient: bool = False) -> Progress:

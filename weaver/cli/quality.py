@@ -12,12 +12,9 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from weaver.cli import options
-from weaver.cli.output import printable, progress, quiet_models, warn
+from weaver.cli.output import progress, quiet_models, say, show, show_table, warn
 from weaver.engines.discovery import discover
 from weaver.engines.protocol import Engine, EngineError
 from weaver.errors import WeaverError
@@ -213,46 +210,40 @@ def _print(found: QualityReport, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(found)))
         return
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.print(found.reason, style="bold", soft_wrap=True)
+    say(found.reason)
     steps = ", ".join(f"{step} {count:,}" for step, count in found.steps.items())
-    lines = [
+    say(
         f"\nThe settings changed {found.prompts_changed:,} of {found.requests:,} prompts"
         + f" ({steps})" * bool(steps)
-        + f", and are predicted to save {found.predicted_saving:z.0%} of the computed tokens.",
-        f"{found.checked:,} were checked, and {found.unjudged:,} of those could not be judged.",
-    ]
+        + f", and are predicted to save {found.predicted_saving:z.0%} of the computed tokens."
+    )
+    say(f"{found.checked:,} were checked, and {found.unjudged:,} of those could not be judged.")
     if found.planted and found.planted != UNTESTED:
-        lines.append("The judge saw {} of {} planted differences.".format(*found.planted))
-    console.print("\n".join(lines), soft_wrap=True)
+        say("The judge saw {} of {} planted differences.".format(*found.planted))
     scores = {"passed": found.passed, "F1": found.f1, "exact match": found.exact_match}
-    table = _table("", "requests", "without", "with", "points (95% interval)")
-    for name, row in scores.items():
-        if row:
-            means = f"{row.before:.1%}", f"{row.after:.1%}"
-            table.add_row(name, f"{row.questions:,}", *means, row.difference())
-    if table.rows:
-        console.print("", table)
+    rows = [
+        [name, f"{row.questions:,}", f"{row.before:.1%}", f"{row.after:.1%}", row.difference()]
+        for name, row in scores.items()
+        if row
+    ]
+    if rows:
+        say("")
+        show_table(["", "requests", "without", "with", "points (95% interval)"], rows)
     for case in found.worst:
-        console.print(f"\n{_short(f'{case.id}: {case.query}')}", style="bold")
-        if case.correct:
-            console.print(f"Correct: {_short(' | '.join(dict.fromkeys(case.correct)))}")
-        console.print(_side_by_side(case))
+        _print_worse(case)
 
 
-def _side_by_side(case: Worse) -> Table:
+def _print_worse(case: Worse) -> None:
     """Long answers are shown from a little before they part."""
+    show(f"\n{_short(f'{case.id}: {case.query}')}", bold=True)
+    if case.correct:
+        show(f"Correct: {_short(' | '.join(dict.fromkeys(case.correct)))}")
     shared = len(os.path.commonprefix([case.before, case.after]))  # noqa: RUF071
     start = max(shared - _SHOWN // 3, 0)
-    table = _table("as it came", f"with {', '.join(case.steps)}")
-    table.add_row(*("..." * bool(start) + _short(t[start:]) for t in (case.before, case.after)))
-    return table
-
-
-def _table(*headings: str) -> Table:
-    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+    answers = ["..." * bool(start) + _short(text[start:]) for text in (case.before, case.after)]
+    show_table(["as it came", f"with {', '.join(case.steps)}"], [answers], of_texts=True)
 
 
 def _short(text: str) -> str:
-    line = printable(" ".join(text.split()))
+    line = " ".join(text.split())
     return line if len(line) <= _SHOWN else f"{line[:_SHOWN]}..."

@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from weaver import engines
 from weaver.cli import options
 from weaver.cli.options import option
-from weaver.cli.output import printable, progress, say, warn
+from weaver.cli.output import progress, say, show, show_table, warn
 from weaver.core.batch import plan_batch
 from weaver.core.cuts import EMPTIED
 from weaver.core.policies import POLICIES
@@ -144,23 +141,17 @@ def _check_writable(path: Path, *inputs: Path | None) -> None:
 
 
 def _print(report: Report) -> None:
-    console = Console(highlight=False, markup=False)
-    console.print(report.recommendation[0], style="bold")
-    console.print(f"\n{report.next_step}", end="\n\n" if report.paste else "\n")
-    for line in report.paste:  # which must not be wrapped
-        say(line)
+    show(report.recommendation[0], bold=True)
+    show(f"\n{report.next_step}")
+    if report.paste:  # which must not be wrapped
+        say("\n".join(["", *report.paste]))
     for title, lines in explanations(report).items():
-        console.print(f"\n{title}", style="bold")
-        console.print("\n".join(lines))
-    console.print(f"\n{summary(report)}")
+        show(f"\n{title}", bold=True)
+        show("\n".join(lines))
+    show(f"\n{summary(report)}")
     for title, header, rows, chosen in (*forecasts(report), *tables(report)):
-        table = Table(header[0], box=box.SIMPLE_HEAD, show_edge=False)
-        for name in header[1:]:
-            table.add_column(printable(name), justify="right")
-        for row in rows:
-            table.add_row(*row, style="bold" if row[0] == chosen else None)
-        console.print(f"\n{title}", style="bold")
-        console.print(table)
+        show(f"\n{title}", bold=True)
+        show_table(header, rows, chosen)
 
 
 @options.takes(*_SHARED)
