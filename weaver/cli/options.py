@@ -63,7 +63,8 @@ def settings(*names: str) -> list[Parameter]:
         field = ProxySettings.model_fields[name]
         default = f" [{field.default}]".replace(".0]", "]") if field.default else ""
         kind = _KINDS.get(field.annotation, str)
-        parameters.append(option(name, kind, f"{field.description}{default}"))
+        shown = "<value>" if kind is str else None
+        parameters.append(option(name, kind, f"{field.description}{default}", metavar=shown))
     return parameters
 
 
