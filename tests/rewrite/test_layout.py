@@ -160,6 +160,17 @@ def test_a_document_that_no_pointer_could_name_stays_where_it_is():
     assert [hit["content"] for hit in json.loads(sent[-1][1])][:3] == [*twins, "It is too short."]
 
 
+@pytest.mark.parametrize("arranged", ["as_sent", "chunks_first"])
+def test_a_text_under_two_titles_is_whole_under_each(arranged):
+    def found(*titles):
+        return json.dumps([{"content": A, "source": title} for title in titles])
+
+    send = proxy(**ALL_ON | {"layout": arranged})
+    sent = agent(send, "chat", "Why?", [found("a.md", "b.md")], [found("c.md", "b.md")])
+    every = [hit for role, text in sent if role == "tool" for hit in json.loads(text)]
+    assert sorted(hit["source"] for hit in every if hit["content"] == A) == ["a.md", "b.md", "c.md"]
+
+
 def test_a_question_before_its_chunks_changes_places_with_them():
     send = proxy(**ALL_ON)
     for question, found in (("Why?", [A, B]), ("How?", [B, A])):

@@ -87,6 +87,11 @@ class Document(NamedTuple):
         """What stands around its text and tells it from a copy elsewhere, such as a title."""
         return "".join(words_of(self.bare)).strip()
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Only a copy with the same heading may stand for it, since a model cites what it reads."""
+        return self.text, self.heading
+
 
 class Layout(IntEnum):
     """Where a run is sent. Shared state holds these numbers."""

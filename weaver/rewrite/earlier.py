@@ -39,7 +39,7 @@ class Earlier:
     def __init__(self, retrievals: Iterable[Documents]) -> None:
         self.retrievals = list(retrievals)
         self.documents = [each for documents in self.retrievals for each in documents]
-        self._same = {(each.text, each.heading): each for each in reversed(self.documents)}
+        self._same = {each.identity: each for each in reversed(self.documents)}
         self._texts = {text for text, _ in self._same}
 
     def has(self, document: Document) -> bool:
@@ -58,7 +58,7 @@ class Earlier:
     def labels(self, documents: Documents) -> list[str]:
         """Return weaver's label for each that the chat has, and else "". Twins share none."""
         unused = dict(self._same)
-        found = (unused.pop((each.text, each.heading), None) for each in documents)
+        found = (unused.pop(each.identity, None) for each in documents)
         return [each.own_label if each else "" for each in found]
 
 

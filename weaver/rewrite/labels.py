@@ -134,9 +134,9 @@ class Labels:
         theirs = {each.own_label: each.label for each in documents if not each.added}
         kept = set(_kept(prompt))
         ranks = kept.union(theirs.values())
-        again = {(each.text, each.heading): each.label for each in documents if not each.added}
+        again = {each.identity: each.label for each in documents if not each.added}
         titles = {
-            each.own_label: again.get((each.text, each.heading)) or _title(each, ranks)
+            each.own_label: again.get(each.identity) or _title(each, ranks)
             for each in documents
         }
         return cls(titles | theirs, kept)

@@ -160,14 +160,13 @@ def lend(prompt: Transcript) -> Transcript:
     front = next((turn.run for turn in prompt.turns if turn.added and turn.run), None)
     if front is None:
         return prompt
-    cuts = {front.documents[rank].text: spans for rank, spans in (front.choice.cuts or {}).items()}
+    cut = front.choice.cuts or {}
+    cuts = {front.documents[rank].identity: spans for rank, spans in cut.items()}
     runs = {}
     for index, run in prompt.runs():
         if has_moved(prompt.turns[index]):
-            texts = enumerate(each.text for each in run.documents)
-            runs[index] = run.choose(
-                cuts={rank: cuts[text] for rank, text in texts if text in cuts}
-            )
+            own = enumerate(each.identity for each in run.documents)
+            runs[index] = run.choose(cuts={rank: cuts[each] for rank, each in own if each in cuts})
     return prompt.with_runs(runs)
 
 
@@ -259,20 +258,20 @@ def _front(sources: list[Run]) -> tuple[Run, list[str]]:
     """
     coding = sources[0].coding
     named = Pointers()
-    named.add((each.text for run in sources for each in run.documents), coding)
+    named.add(each.text for run in sources for each in run.documents)
     groups = [(group, run) for run in sources for group in run.groups()]
-    documents: dict[str, Document] = {}
+    documents: dict[tuple[str, str], Document] = {}
     ranks: list[int] = []
     pointers: list[str] = []
     for group, run in sorted(groups, key=lambda pair: pair[0][0]):
         members = [run.documents[rank] for rank in group]
-        own = [named.to(each.text, coding, brief=True) for each in members]
-        is_new = [each.text not in documents for each in members]
+        own = [named.to(each.text, brief=True) for each in members]
+        is_new = [each.identity not in documents for each in members]
         is_named = any(own) if run.guessed else all(own)  # a heading has no need of a pointer
         if not is_named or any(is_new) != all(is_new):
             continue
         pointers += filter(None, own)
-        documents |= {each.text: _bare(each, run) for each in members if all(is_new)}
+        documents |= {each.identity: _bare(each, run) for each in members if all(is_new)}
         ranks += [group[0]] * (len(documents) - len(ranks))
     opening, gap, closing = ("", _separator(sources[0]), "") if coding is Coding.PLAIN else "[,]"
     gaps = ((gap,),) * max(len(documents) - 1, 0)

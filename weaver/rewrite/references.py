@@ -13,27 +13,24 @@ _BRIEF = 24
 _DOCUMENT = 300
 """Characters. A shorter stretch may be a heading or a notice, which many documents share."""
 
-_Key = tuple[bool, str]
-
 
 class Pointers:
     """Names documents by their first words, since a number could be taken for a label."""
 
     def __init__(self) -> None:
-        self._named: dict[_Key, str | None] = {}  # None where a pointer fits several
+        self._named: dict[str, str | None] = {}  # None where a pointer fits several
 
-    def add(self, texts: Iterable[str], coding: Coding) -> None:
+    def add(self, texts: Iterable[str]) -> None:
         """Take documents that a pointer must not be mistaken for."""
         for text in texts:
             for pointer in (_in_prose(text), *_briefly(text)):
-                key = _key(pointer, coding)
-                if self._named.setdefault(key, text) != text:
-                    self._named[key] = None
+                if self._named.setdefault(pointer, text) != text:
+                    self._named[pointer] = None
 
-    def to(self, text: str, coding: Coding, brief: bool) -> str | None:
+    def to(self, text: str, brief: bool) -> str | None:
         """Return one that fits only this document, and is a good deal shorter."""
         for pointer in _briefly(text) if brief else [_in_prose(text)]:
-            if self._named.get(_key(pointer, coding)) == text:
+            if self._named.get(pointer) == text:
                 return pointer if characters(text) > 2 * characters(pointer) else None
         return None
 
@@ -51,14 +48,14 @@ def shorten(prompt: Transcript) -> Transcript:
     points = any(run.choice.shortened or has_moved(prompt.turns[n]) for n, run in runs.items())
     points &= len(runs) > 1
     pointers = Pointers()
-    whole: dict[_Key, set[str]] = {}  # with the headings under which each stands
+    whole = set[tuple[str, str]]()
     neighbours = set[tuple[str, str]]()
     changed = {}
     for index, run in runs.items():
         turn = prompt.turns[index]
         cuts = run.choice.cuts or {}
         if points:
-            pointers.add((each.text for each in run.documents), run.coding)
+            pointers.add(each.text for each in run.documents)
         may_point = points and (run.choice.shortened or has_moved(turn)) and not turn.listed
         repeats = _repeats(run, whole) if may_point else set()
         brief = has_moved(turn) or run.continues or run.coding is not Coding.PLAIN
@@ -69,13 +66,12 @@ def shorten(prompt: Transcript) -> Transcript:
         for rank, document in enumerate(run.documents):
             short = given.get(rank)
             if short is None and rank in repeats and cuts.get(rank) != ():
-                short = pointers.to(document.text, run.coding, brief)
+                short = pointers.to(document.text, brief)
             if short is None and rank in cuts:
                 short = render(document.text, () if turn.added else cuts[rank])
             documents.append(_with_short(document, short))
         if points and not turn.listed:  # which a chat template may leave out
-            for each in (each for each in documents if each.short is None):
-                whole.setdefault(_key(each.text, run.coding), set()).add(each.heading)
+            whole.update(each.identity for each in documents if each.short is None)
         changed[index] = run._replace(documents=tuple(documents))
         if points and run.guessed:
             sent = (documents[rank] for rank in shown(changed[index]))
@@ -83,22 +79,19 @@ def shorten(prompt: Transcript) -> Transcript:
     return prompt.with_runs(changed)
 
 
-def _repeats(run: Run, whole: dict[_Key, set[str]]) -> set[int]:
-    """Paragraphs that may be one document are shortened only together. A kept copy under another
-    heading does not count, since the model would cite that one.
-    """
-    ranks = set()
-    for rank, document in enumerate(run.documents):
-        headings = whole.get(_key(document.text, run.coding), ())
-        if document.heading in headings or (headings and not run.continues):
-            ranks.add(rank)
+def _repeats(run: Run, whole: Container[tuple[str, str]]) -> set[int]:
+    """Paragraphs that may be one document are shortened only together."""
+    ranks = {rank for rank, document in enumerate(run.documents) if document.identity in whole}
     if not run.guessed:
         return ranks
     return {rank for group in run.groups() if ranks.issuperset(group) for rank in group}
 
 
 def _for_stretches(
-    run: Run, whole: Container[_Key], neighbours: Container[tuple[str, str]], pointers: Pointers
+    run: Run,
+    whole: Container[tuple[str, str]],
+    neighbours: Container[tuple[str, str]],
+    pointers: Pointers,
 ) -> dict[int, str]:
     """In a chat, one pointer stands for paragraphs that an earlier turn has in the same row. They
     need not fill their group, which may be several documents whose edges are not yet known.
@@ -113,31 +106,26 @@ def _for_stretches(
     given: dict[int, str] = {}
     for first, *rest in stretches:
         text = joined(texts[rank] for rank in (first, *rest))
-        if _key(texts[first], run.coding) in whole and characters(text) >= _DOCUMENT:
-            pointers.add([text], run.coding)
-            if pointer := pointers.to(text, run.coding, brief=True):
+        if run.documents[first].identity in whole and characters(text) >= _DOCUMENT:
+            pointers.add([text])
+            if pointer := pointers.to(text, brief=True):
                 given |= {first: pointer} | dict.fromkeys(rest, "")
     return given
 
 
 def has_repeats(runs: Iterable[Run]) -> bool:
     """Tell whether a run has a document of an earlier one, that is worth a pointer."""
-    seen = set[str]()
+    seen = set[tuple[str, str]]()
     for run in runs:
-        texts = [each.text for each in run.documents if characters(each.text) > 2 * _QUOTED]
-        if not seen.isdisjoint(texts):
+        long = [each.identity for each in run.documents if characters(each.text) > 2 * _QUOTED]
+        if not seen.isdisjoint(long):
             return True
-        seen.update(texts)
+        seen.update(long)
     return False
 
 
 def _with_short(document: Document, short: str | None) -> Document:
     return document if short == document.short else document._replace(short=short)
-
-
-def _key(text: str, coding: Coding) -> _Key:
-    """Anthropic cites only a search result, so none may point to a text in another form."""
-    return coding is Coding.BLOCKS, text
 
 
 def _in_prose(text: str) -> str:

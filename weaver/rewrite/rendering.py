@@ -168,8 +168,7 @@ def _result_indexes(
         return [], {}
     theirs = list(range(wire.result_count(body)))
     same = theirs.copy()
-    first_with: dict[tuple[str, ...], int] = {}
-    whole: dict[str, int] = {}
+    whole: dict[tuple[str, str], int] = {}
     shortened: dict[int, int] = {}  # a citation must lead to the copy that is whole
     for turn, run in runs:
         if turn.first_result is None:
@@ -179,20 +178,17 @@ def _result_indexes(
             turn.first_result + n for n in order
         )
         for index, document in enumerate(run.documents, turn.first_result):
-            first_with.setdefault((document.text, *map(str, document.markup)), index)
-            whole.setdefault(document.text, index)
+            whole.setdefault(document.identity, index)
             if document.short is not None:
-                shortened[index] = whole[document.text]
+                shortened[index] = whole[document.identity]
     moved = [run.documents[rank] for turn, run in runs if turn.added for rank in shown(run)]
-    ahead = [first_with[each.text, *map(str, each.markup)] for each in moved]
-    in_front = {whole[each.text]: index for each, index in zip(moved, ahead, strict=True)}
-    theirs = ahead + theirs
+    theirs = [whole[each.identity] for each in moved] + theirs
     ours = {index: place for place, index in reversed(list(enumerate(theirs)))}
     cited = {}
     for path, index in wire.citations(body).items():
         if path[-1] != RESULT_INDEX:
             continue
-        copy = in_front.get(shortened[index], shortened[index]) if index in shortened else index
+        copy = shortened.get(index, index)
         if ours.get(copy, index) != index:
             cited[path] = ours[copy]
     return [] if theirs == same else theirs, cited

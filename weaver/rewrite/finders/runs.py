@@ -128,6 +128,7 @@ def _documents(text: str, found: Found) -> tuple[tuple[Document, ...], bool]:
         _values(extent, markup) for extent, markup in zip(found.extents, markups, strict=True)
     ]
     cited = _cited_fields(values) if found.coding is Coding.JSON and values else set()
+    size = len(found.extents) // found.copies
     documents: list[Document] = []
     for extent, markup, own in zip(found.extents, markups, values, strict=True):
         written = text[extent.text : extent.text_end]
@@ -138,6 +139,8 @@ def _documents(text: str, found: Found) -> tuple[tuple[Document, ...], bool]:
             bare = markup
         else:
             bare = fields.unscored(markup)
+        if len(documents) >= size:  # a copy is the same document, whatever fields it has
+            bare = documents[-size].bare
         label = text[slice(*extent.labels[0])] if extent.labels else ""
         follows = extent.follows or (bool(documents) and fields.overlap(documents[-1].text, words))
         score = fields.scores(markup) if found.may_part_scores else ""
