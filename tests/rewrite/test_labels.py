@@ -85,6 +85,14 @@ def test_a_templates_example_of_citing_names_nothing(application):
     assert list(map(reason, asked)) == ["named", "", "", "named", "named"]
 
 
+def test_a_sentence_that_users_wrote_long_ago_is_no_template():
+    send = proxy("doc@id")
+    others = [f"Why {letter}?" for letter in "abcdefgh"]
+    for question in "Hello. And [2]?", "Thanks. And [2]?", *others, "Well. And [2]?":
+        send(chat(ranked([A, B], after=question)))
+    assert send.last.reason == "named"
+
+
 @pytest.mark.parametrize("after", ["", "Answer:"])
 def test_documents_behind_ever_new_questions_keep_the_clients_labels(after):
     send = proxy("doc@id")

@@ -67,7 +67,8 @@ class Chats:
             return None
         for _, run in came.runs():
             self._versions.see(came.context, run.documents)
-        chat = chat._replace(prompt=named(chat.prompt))
+        if chat.question:
+            chat = chat._replace(prompt=named(chat.prompt))
         thread = Thread(chat, allowed.reader, self._kept.lease())
         entry = self._latest(thread)
         if entry is None:

@@ -1,16 +1,15 @@
 """The steps that say which runs may be cut to excerpts or lose their spares, and for what query."""
 
 import json
-import re
 from typing import Any
 
 from weaver.core.cuts import Cuts
-from weaver.excerpts.languages import names_by_place, needs_everything
+from weaver.excerpts.languages import needs_everything
 from weaver.formats.transcript import Coding, Hashed, Run, Transcript, Turn
 from weaver.planner.excerpts import Excerpts, of_questions
 from weaver.rewrite.memory import Memory, Numbers, digest
 from weaver.rewrite.recall import questions
-from weaver.rewrite.templates import own_words
+from weaver.rewrite.templates import Question, own_words
 from weaver.settings import Settings
 
 _QUERY_NAMES = {"query", "queries", "question", "questions", "q", "search_query"}
@@ -18,7 +17,7 @@ _LONGEST_ARGUMENTS = 16_000
 """Longer ones are no query."""
 
 
-def ask(prompt: Transcript, memory: Memory, settings: Settings) -> Transcript:
+def ask(prompt: Transcript, question: Question, memory: Memory, settings: Settings) -> Transcript:
     """Give each run that may be cut its query. Every other goes whole."""
     runs = {index: run for index, run in prompt.runs() if run.choice.cuts is None}
     if not settings.cuts and settings.keep is None:
@@ -32,27 +31,21 @@ def ask(prompt: Transcript, memory: Memory, settings: Settings) -> Transcript:
         if query and needs_everything(said[-1]):
             query = said[-1]
         run = run._replace(query=query or of_questions(said))
-        runs[index] = run if _may_cut(turn, run, said[-1], memory) else run.choose(cuts={})
+        runs[index] = run if _may_cut(turn, run, question, memory) else run.choose(cuts={})
     return prompt.with_runs(runs)
 
 
-def _may_cut(turn: Turn, run: Run, question: str, memory: Memory) -> bool:
+def _may_cut(turn: Turn, run: Run, question: Question, memory: Memory) -> bool:
     if turn.role == "tool" and not turn.retrieves:  # it may be a file, which has no ranking
         return False
     if run.coding is Coding.BLOCKS or turn.first_document is not None:  # citations hold offsets
         return False
     if run.guessed:  # a paragraph has no rank
         return False
-    labels = {each.label for each in run.documents}
-    if run.labelled and (labels & _numbers(question) or names_by_place(question, labels)):
-        return False  # the user may be asking for one of them
+    if run.labelled and question.may_mean_one:
+        return False
     name, numbers = _first_question(turn, run)
     return not turn.instructs or memory.get(name) in (None, numbers)
-
-
-def _numbers(text: str) -> set[str]:
-    """Return those that could be a client's label, in whatever script they are written."""
-    return {str(int(digits)) for digits in re.findall(r"(?<!\d)\d{1,9}(?!\d)", text)}
 
 
 def first_questions(prompt: Transcript, memory: Memory) -> dict[bytes, Numbers]:

@@ -37,9 +37,8 @@ class Allowed(NamedTuple):
         return "labels" if self.labels_stay else "tools" if self.has_tools else ""
 
 
-def recall(came: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
-    """Name each turn and run, and settle every choice that is not free for this request."""
-    prompt = named(came)
+def recall(prompt: Transcript, memory: Memory, allowed: Allowed) -> Transcript:
+    """Name each run, and settle every choice that is not free for this request."""
     turns = prompt.turns
     askers = _askers(turns)
     last_signed = max((n for n, turn in enumerate(turns) if turn.signed), default=-1)

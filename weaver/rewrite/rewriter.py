@@ -69,7 +69,6 @@ class Outgoing(NamedTuple):
     rewritten: Rewritten
     labels: Labels
     indexes: Indexes
-    allowed: Allowed
     hides_usage: bool
     """Whether its stream is asked for a usage that the client did not ask for."""
     is_changed: bool
@@ -79,7 +78,7 @@ class Outgoing(NamedTuple):
     def labels_stay(self) -> str:
         """Why its labelled documents had to keep their order, if they did."""
         is_labelled = any(run.labelled for _, run in self.rewritten.came.runs())
-        return self.allowed.labels_stay if is_labelled else ""
+        return self.rewritten.allowed.labels_stay if is_labelled else ""
 
     @property
     def keeps(self) -> bool:
@@ -201,7 +200,7 @@ class Rewriter:
         is_changed = new is not body
         usage = wire.ask_for_usage(body) if self._wants_usage(request, is_changed) else {}
         labels = Labels.of(rewritten.prompt)
-        return Outgoing(new | usage, rewritten, labels, indexes, allowed, bool(usage), is_changed)
+        return Outgoing(new | usage, rewritten, labels, indexes, bool(usage), is_changed)
 
     def record(self, request: Incoming, sent: Outgoing) -> None:
         """Note that the steps' result is being sent."""
@@ -233,7 +232,8 @@ class Rewriter:
         decision = sent.decision if sent else None
         self.advice.consider(sent.rewritten.came if sent else came)
         if self._settings.appends and sent and not sent.keeps:
-            self.advice.not_kept(came, self._reader(request), sent.allowed.bar_on_kept_labels)
+            bar_on_labels = sent.rewritten.allowed.bar_on_kept_labels
+            self.advice.not_kept(came, self._reader(request), bar_on_labels)
             self._not_kept(request, came)
         if self._outliner or (self._settings.auto and not self._settings.appends):
             came = came._replace(chat=self.advice.follow(came, decision, self._runtime.settings))
@@ -353,10 +353,7 @@ class Rewriter:
             return "setting"
         if self.setbacks.is_paused("relabelling", request.subject):
             return "miscited"
-        if reason := request.wire.why_labels_stay(request.body):
-            return reason
-        assert request.came is not None
-        return "named" if self._steps.templates.names_a_document(request.came) else ""
+        return request.wire.why_labels_stay(request.body)
 
     def _reader(self, request: Incoming) -> Hashable:
         """Return None unless `append_only` may act. With public documents, no name is a name."""

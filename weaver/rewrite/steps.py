@@ -19,11 +19,11 @@ from weaver.rewrite.labels import relabel
 from weaver.rewrite.layout import Gain, Gains
 from weaver.rewrite.memory import Memory, Numbers
 from weaver.rewrite.planning import Planned, Planning, planned_turn
-from weaver.rewrite.recall import Allowed, choices, recall, restore
+from weaver.rewrite.recall import Allowed, choices, named, recall, restore
 from weaver.rewrite.references import shorten
 from weaver.rewrite.scores import has_scores, part_scores
 from weaver.rewrite.simulation import TokenFit
-from weaver.rewrite.templates import Templates
+from weaver.rewrite.templates import Question, Templates
 
 
 class Rewritten(NamedTuple):
@@ -31,6 +31,8 @@ class Rewritten(NamedTuple):
 
     came: Transcript
     """As the steps took it, with what is known of its turns and runs."""
+    question: Question
+    allowed: Allowed
     prompt: Transcript
     planned: Planned
     gain: Callable[[], Gain] | None
@@ -54,7 +56,7 @@ class Steps:
     ) -> None:
         self._items = items
         self._memory = memory
-        self.templates = Templates()
+        self._templates = Templates()
         self._gains = Gains(items)
         versions = Versions()
         self._planning = Planning(items, versions, fit, counts_exactly)
@@ -74,10 +76,15 @@ class Steps:
         memory = self._memory
         if allowed.bridges:
             self._kept.watch()
+        came = self._templates.recognise(named(came))
+        question = self._templates.question(came)
+        if question.names_one and not allowed.labels_stay:
+            allowed = allowed._replace(labels_stay="named")
         thread = self._chats.find(came, allowed)
-        came = recall(thread.chat.prompt if thread else came, memory, allowed)
-        came = self.templates.recognise(came)
-        prompt = cutting.ask(came, memory, self._items.planner.state.settings)
+        if thread and thread.chat.question:  # its documents have changed turns
+            came = self._templates.recognise(thread.chat.prompt)
+        came = recall(came, memory, allowed)
+        prompt = cutting.ask(came, question, memory, self._items.planner.state.settings)
         prompt = _with_lasting_labels(prompt, thread)
         afresh, gain, chat_layout = self._choose_layout(prompt, allowed)
         longer = None
@@ -98,12 +105,12 @@ class Steps:
         if planned.plan.added or any(run.choice.cuts or run.guessed for _, run in prompt.runs()):
             prompt = shorten(layout.lend(prompt))  # again, since it depends on the plan
         chosen = choices(prompt) | chat_layout | cutting.first_questions(prompt, memory)
-        return Rewritten(came, prompt, planned, gain, chosen, thread)
+        return Rewritten(came, question, allowed, prompt, planned, gain, chosen, thread)
 
     def record(self, rewritten: Rewritten, tokens: FullPrompt | None = None) -> None:
         """Note that it is being sent. `tokens` is for following the engine's KV events."""
         self._planning.record(rewritten.planned, tokens)
-        self.templates.learn(rewritten.came)
+        self._templates.learn(rewritten.came, rewritten.question)
         if rewritten.gain:
             self._gains.record(rewritten.gain())
         for name, numbers in rewritten.choices.items():
