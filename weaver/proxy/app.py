@@ -18,7 +18,7 @@ from weaver.engines.server import RANK_HEADER, url_and_rank
 from weaver.errors import RefusedError
 from weaver.formats import format_at
 from weaver.proxy.health import Health
-from weaver.proxy.relay import Backlog, Relay
+from weaver.proxy.relay import Relay
 from weaver.proxy.upstream import Upstream
 from weaver.rewrite.exchange import HEADER, ID_HEADER, KEY_HEADERS, Exchange, asks_off
 from weaver.rewrite.rewriter import Rewriter
@@ -38,7 +38,6 @@ class Proxy:
         self._rewriter = rewriter
         self._runtime = runtime_of(weaver)
         self._tenants = rewriter.tenants
-        self._backlog = Backlog()
         self._health = Health(weaver, upstream)
         self._metrics = Metrics(rewriter.stats, rewriter.advice.options)
         self._metrics.down.set_function(lambda: len(self._health.down))
@@ -54,7 +53,6 @@ class Proxy:
 
         async def metrics(_: Request) -> Response:
             await self._health.is_ready()
-            self._backlog.record()
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         @contextlib.asynccontextmanager
@@ -143,7 +141,6 @@ class Proxy:
         tried: list[str] = []
         work = self._rewriter.work(raw)
         while True:
-            self._backlog.record()
             exchange = await off_loop(work, self._exchange, scope, raw, tried)
             if not tried:
                 self._count(exchange)
@@ -154,7 +151,7 @@ class Proxy:
             is_free = RANK_HEADER not in Headers(scope=scope)
             rank = self._health.rank_of(planned, scope["path"]) if planned and is_free else ""
             has_spare = len(tried) + 1 < len(self._upstream.urls)
-            relay = Relay(self._upstream, self._backlog, scope, raw, exchange, send, has_spare)
+            relay = Relay(self._upstream, scope, raw, exchange, send, has_spare)
             if await self._try(relay, replica, rank):
                 break
             self._metrics.retries.inc()

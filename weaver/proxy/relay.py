@@ -1,7 +1,6 @@
 """One request to one upstream, and its reply on the way to the client."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -20,36 +19,11 @@ _RECORD_WITHIN = 0.005
 """Seconds. By then a request has left, and an engine is still working on its first token."""
 
 
-class Backlog:
-    """Requests that go upstream before they are recorded, learned from and traced, so that their
-    first tokens need not wait for that. Only the event loop uses it.
-    """
-
-    def __init__(self) -> None:
-        self._exchanges = deque[Exchange]()
-
-    async def sending(self, exchange: Exchange) -> None:
-        """A large request is recorded first, in a thread, since the next must not wait for it."""
-        self.record()
-        if len(exchange.body) > LIGHT:
-            await off_loop(len(exchange.body), exchange.sending)
-            return
-        exchange.sending(record_later=True)
-        self._exchanges.append(exchange)
-        asyncio.get_running_loop().call_later(_RECORD_WITHIN, self.record)
-
-    def record(self) -> None:
-        """This must precede any rewriting, and any use of an exchange in another thread."""
-        while self._exchanges:
-            self._exchanges.popleft().record()
-
-
 @dataclass(slots=True)
 class Relay:
     """The transport of an `Exchange`. A request on a route that weaver does not read has none."""
 
     upstream: Upstream
-    backlog: Backlog
     scope: Scope
     raw: bytes
     exchange: Exchange | None
@@ -71,7 +45,7 @@ class Relay:
         try:
             while True:
                 if exchange:
-                    await self.backlog.sending(exchange)
+                    await _sending(exchange)
                 async with self._request(replica, rank) as response:
                     if self.has_spare and self._is_elsewhere(response.status):
                         return False
@@ -110,7 +84,6 @@ class Relay:
         headers = self._headers(response, replica)
         if exchange and exchange.reply and not exchange.streams(response.content_type):
             raw = await response.read()
-            self.backlog.record()
             body = await off_loop(len(raw), exchange.whole, raw)
             if body is not raw:
                 headers = for_another_body(headers)
@@ -148,6 +121,17 @@ class Relay:
         data = self.exchange.feed(data) if self.exchange else data
         if data:
             await self.send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+async def _sending(exchange: Exchange) -> None:
+    """A request leaves before it is recorded, so that its first token need not wait for that. A
+    large one is recorded first, in a thread, since the next request must not wait for it.
+    """
+    if len(exchange.body) > LIGHT:
+        await off_loop(len(exchange.body), exchange.sending)
+    else:
+        exchange.sending(record_later=True)
+        asyncio.get_running_loop().call_later(_RECORD_WITHIN, exchange.record)
 
 
 async def _post(

@@ -15,6 +15,7 @@ For `verify` they also set `exchange.post`.
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -102,6 +103,7 @@ class Exchange:
         """To send at this try."""
         self._added_headers: dict[str, str] = {}
         self._is_recorded = True  # whether the latest try is
+        self._recording = threading.Lock()  # another request's thread may do that
         self._is_noted = is_repeated
         self._is_unbound = False
         self._is_settled = False
@@ -143,24 +145,26 @@ class Exchange:
         return headers
 
     def sending(self, record_later: bool = False) -> None:
-        """Begin a try. With `record_later`, call `record` before any other request is rewritten."""
+        """Begin a try. With `record_later`, it is recorded when anything next depends on that."""
         self._is_recorded = False
         if self.outgoing:
             with self._guarded("did not record a request"):
                 self.verdict = self._rewriter.verdict(self.outgoing)
         else:
             self.verdict = "fallback" if self._refused else self.reason
-        if not record_later:
+        if record_later:
+            self._rewriter.deferred.append(self.record)
+        else:
             self.record()
 
     def record(self) -> None:
         """Record the try, once. That cannot wait for the reply's end, since concurrent requests
         share a prefix that is still being computed.
         """
-        if self._is_recorded:
-            return
-        self._is_recorded = True
-        with self._guarded("did not record a request"):
+        with self._recording, self._guarded("did not record a request"):
+            if self._is_recorded:
+                return
+            self._is_recorded = True
             if self.outgoing:
                 self._rewriter.record(self._request, self.outgoing)
             if not self._is_noted:
@@ -263,7 +267,7 @@ class Exchange:
     def abandon(self) -> None:
         """Have it settled before the next request. A finalizer may call this."""
         if not self._is_settled:
-            self._rewriter.abandoned.append(self.settle)
+            self._rewriter.deferred.append(self.settle)
 
     def cancel(self) -> None:
         """The prompt has not reached the engine."""

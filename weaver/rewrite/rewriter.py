@@ -104,9 +104,9 @@ class Rewriter:
         self.tenants = Tenants(settings, self._limits.takes_salt, runtime.cache_salt)
         self.setbacks = Setbacks()
         self.verifier = Verifier(runtime.store, settings, runtime.faults)
-        self.abandoned = deque[Callable[[], None]]()
-        """Settles replies that were dropped. The garbage collector may close one while its thread
-        holds the planner's lock, so closing only adds it here."""
+        self.deferred = deque[Callable[[], None]]()
+        """What is done before the state is next read: recording a request that has left, or
+        settling a dropped reply, which the garbage collector may close under the planner's lock."""
         self._runtime = runtime
         self._settings = settings
         self._finders = Finders(settings)
@@ -136,7 +136,7 @@ class Rewriter:
 
     def admit(self, wire: WireFormat, raw: bytes, caller: Caller) -> Incoming:
         """Salt a request. This comes before all else, so that no fault can lose the salt."""
-        self._settle_abandoned()
+        self._catch_up()
         parsed = bodies.parse(raw)
         salt = self.tenants.salt(wire, raw, parsed, caller)
         scope = scope_of(caller, parsed.body.get("cache_salt"))
@@ -287,6 +287,7 @@ class Rewriter:
         return rewritten.adds_documents
 
     def forget(self) -> None:
+        self._catch_up()
         self._steps.forget()
 
     def passed(self, request: Incoming) -> None:
@@ -323,22 +324,22 @@ class Rewriter:
         return "; ".join(["woven", *(f"{name}={value}" for name, value in told.items())])
 
     def stats(self) -> Stats:
-        self._settle_abandoned()
+        self._catch_up()
         self.verifier.stopped()  # which takes in other workers' results
         return self._runtime.state.stats()
 
     def close(self) -> None:
-        self._settle_abandoned()
+        self._catch_up()
         self._steps.close()
         self._runtime.close()
 
-    def _settle_abandoned(self) -> None:
-        while self.abandoned:
+    def _catch_up(self) -> None:
+        while self.deferred:
             try:
-                settle = self.abandoned.popleft()
+                job = self.deferred.popleft()
             except IndexError:  # another thread was first
                 return
-            settle()
+            job()
 
     def _phase(self, request: Incoming, stopped: Collection[str]) -> Phase:
         if request.caller.off:
