@@ -13,6 +13,7 @@ from starlette.testclient import TestClient
 
 from tests import standin
 from tests.proxy.shapes import A, B, chat, webui, woven
+from tests.rewrite.driver import conversation, hits
 from tests.support import VLLM_URL, free_port, needs_vllm, until
 from weaver.adapters.client import Middleware
 from weaver.engines import DEFAULT_MODEL, lookup
@@ -50,6 +51,28 @@ def test_an_engine_that_is_not_recognised_is_warned_of_once(connect, caplog):
 def test_so_is_a_route_that_takes_no_salt(connect, engine, caplog):
     assert salt(connect(engine.url), engine, WOVEN, path="/api/chat") is None
     assert "/api/chat takes none" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("routes", "headers", "settings", "is_moved"),
+    [
+        (OTHER, ACME, {}, False),
+        (OTHER, ACME, {"layout": "chunks_first"}, True),
+        (OTHER, {}, {}, True),
+        (standin.vllm() | {"*": (200, {})}, ACME, {}, True),
+    ],
+)
+def test_documents_stay_behind_what_hides_them_from_other_tenants(
+    connect, routes, headers, settings, is_moved
+):
+    scored = "\n\n".join(f"Hit (score: 0.{9 - n}1)\n{text}" for n, text in enumerate([A, B]))
+    bodies = conversation("chat", ["Why?", [hits([A, B])]]), chat(f"{scored}\n\nQuestion: Why?")
+    described = {"tool": "search", "split": r"^Hit .*\n|(?P<end>^Question:)"}
+    with standin.serving(routes) as server:
+        client = connect(server.url, auto=True, **described, **settings)
+        for body in bodies:
+            salt(client, server, body, headers)
+            assert (arrived(server)[-1]["messages"] != body["messages"]) == is_moved
 
 
 @pytest.mark.parametrize("shadow", [False, True])

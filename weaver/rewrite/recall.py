@@ -22,6 +22,8 @@ class Allowed(NamedTuple):
     chunks_first: bool = False
     labels_stay: str = ""
     """Why labelled documents must keep the client's labels and order, if they must."""
+    scores_stay: bool = False
+    """Whether scores must stay in the documents' headers."""
     reader: Hashable = None
     """For `append_only`: whom the request is for. Only they are sent its documents again."""
     relocates: bool = True

@@ -58,6 +58,11 @@ class Incoming(NamedTuple):
         return self.scope, repr(self.body.get("model"))
 
     @property
+    def shares_cache(self) -> bool:
+        """Whether it is a tenant's, and no salt keeps other tenants from its cached prompt."""
+        return bool(self.caller.tenant) and not (self.wire.salted and self.body.get("cache_salt"))
+
+    @property
     def is_signed(self) -> bool:
         return self.came is not None and any(turn.signed for turn in self.came.turns)
 
@@ -179,10 +184,14 @@ class Rewriter:
         is_off = self._runtime.items.is_off(phase)
         has_bridges = bool(self._runtime.settings.bridge)
         may_point = not wire.drops_history(body)
+        # A question or a score is hard to guess, and so hides what follows it in a shared cache.
+        hides = request.shares_cache and "layout" not in self._settings.model_fields_set
+        moves = self._settings.moves and may_point and not hides
         allowed = Allowed(
             off=is_off,
             references=may_point and self._settings.shortens,
-            chunks_first=may_point and self._settings.moves and self._limits.may_move(wire, body),
+            chunks_first=moves and self._limits.may_move(wire, body),
+            scores_stay=hides,
             labels_stay=labels_stay or self._why_labels_stay(request),
             reader=self._reader(request) if may_point else None,
             bridges=has_bridges and not self._limits.binds(wire, body, came),

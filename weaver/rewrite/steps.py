@@ -93,7 +93,7 @@ class Steps:
             first = gain().least if gain else 0
             thread, longer = self._chats.extend(thread, prompt, allowed, first, held)
         prompt = layout.with_layout(longer, (), Layout.AS_SENT) if longer else afresh
-        prompt = _choose_labels(prompt)
+        prompt = _choose_labels(prompt, allowed.scores_stay)
         prompt = relabel(prompt)
         prompt = part_scores(prompt)
         prompt = restore(prompt, memory)
@@ -189,7 +189,7 @@ def _with_lasting_labels(prompt: Transcript, thread: Thread | None) -> Transcrip
     return prompt.with_runs({chat.asked: chat.run.choose(relabelled=True)})
 
 
-def _choose_labels(prompt: Transcript) -> Transcript:
+def _choose_labels(prompt: Transcript, scores_stay: bool) -> Transcript:
     """Labelled documents change their order only under weaver's labels. Those cost tokens, so a
     run gets them only where its order can reach the cache.
     """
@@ -198,8 +198,8 @@ def _choose_labels(prompt: Transcript) -> Transcript:
     for index, run in runs.items():
         if run.choice.relabelled is None:
             turn = prompt.turns[index]
-            varies = run.labelled or has_scores(turn, run)
-            relabelled = varies and _can_hit(turn, run, index == last)
+            may_change = not scores_stay if has_scores(turn, run) else run.labelled
+            relabelled = may_change and _can_hit(turn, run, index == last)
             run = run.choose(relabelled=relabelled)
             if run.labelled and not relabelled:
                 run = run.in_order()

@@ -104,7 +104,9 @@ class Tenants:
             self._told.add(cause)
         logger.warning(
             "weaver sent a tenant's request with no cache_salt, so tenants may share the engine's"
-            " cache: %s. Have the application send a salt, or see strict_tenants.",
+            " cache: %s. Unless `layout` is set, it moves no such request's documents ahead of the"
+            " question, where others could probe for them. Have the application send a salt, or see"
+            " strict_tenants.",
             cause,
         )
 
