@@ -249,11 +249,12 @@ class Transcript(NamedTuple):
                 yield index, turn.run
 
     def with_turns(self, changed: Mapping[int, Turn]) -> "Transcript":
-        turns = tuple(changed.get(index, turn) for index, turn in enumerate(self.turns))
+        turns = tuple(map(changed.get, range(len(self.turns)), self.turns))
         return self._replace(turns=turns)
 
     def with_runs(self, changed: Mapping[int, Run]) -> "Transcript":
-        turns = {index: self.turns[index]._replace(run=run) for index, run in changed.items()}
+        new = ((index, run) for index, run in changed.items() if run is not self.turns[index].run)
+        turns = {index: self.turns[index]._replace(run=run) for index, run in new}
         return self.with_turns(turns) if turns else self
 
 

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from weaver.formats.transcript import Coding, Transcript, Turn, words_of
 from weaver.planner.plan import Decision
 from weaver.rewrite.appending import answer_before, chat_of, endings, last_line, user_turns
 from weaver.rewrite.finders import is_overlooked
-from weaver.rewrite.memory import Recent
+from weaver.rewrite.memory import Recent, Tally
 from weaver.rewrite.references import has_repeats
 from weaver.rewrite.templates import is_preceded
 from weaver.rewrite.text import tokens
@@ -145,16 +144,14 @@ def _before(prompt: Transcript, asked: int) -> int:
 
 class Advice:
     def __init__(self, settings: ProxySettings) -> None:
-        self.options = Counter[str](dict.fromkeys(_OPTIONS, 0))
+        self.options = Tally(*_OPTIONS)
         """How many requests each option would have helped."""
         self._settings = settings
-        self._unread = set[str]()
-        self._reasons = Counter[str]()
-        self._not_kept = Counter[str]()
+        self._reasons = Tally()
+        self._not_kept = Tally()
+        self._unread = Tally()  # results, by their form
         self._outlook = _Outlook()
         self._found = False
-        self._warned = False
-        self._guard = ForkSafeLock()
 
     def spell(self, options: Mapping[str, Any]) -> str:
         """Write settings as the proxy's flags, or as arguments where weaver runs in process."""
@@ -182,12 +179,11 @@ class Advice:
         if not self._settings.shortens and has_repeats(runs.values()):
             self._would_help(REFERENCES)
         cuts = self._settings.cuts or self._settings.keep is not None
-        if cuts and run.coding is Coding.BLOCKS and not self._warned:
-            self._warned = True
+        if cuts and run.coding is Coding.BLOCKS and self._reasons.add("uncut") == 1:
             logger.warning(_UNCUT)
 
     def left_alone(self, reason: str) -> None:
-        times = self._count(self._reasons, reason)
+        times = self._reasons.add(reason)
         is_explained = self._found or self._unread or self._settings.auto
         if times != _OFTEN or (reason == "no_chunks" and is_explained):
             return
@@ -204,7 +200,7 @@ class Advice:
         if chat is None or not (reader is None or (chat.run.labelled and bar_on_labels)):
             return
         reason = "reader" if reader is None else bar_on_labels
-        if self._count(self._not_kept, reason) == _OFTEN:
+        if self._not_kept.add(reason) == _OFTEN:
             told = "weaver has not kept the documents of %d requests: %s."
             logger.warning(told, _OFTEN, self._worded(_NOT_KEPT[reason]))
 
@@ -215,7 +211,7 @@ class Advice:
             return chat
         total = decision.request.prompt_tokens - settings.answer_tokens
         saving = self._outlook.estimate(total, decision.claimed, new, added, settings.cost)
-        if saving and self._count(self.options, _APPEND, TURNS) == TURNS:
+        if saving and self.options.add(_APPEND, TURNS) == TURNS:
             logger.warning(
                 "weaver could save more: these chats drop their old documents. With %s, their"
                 " follow-ups would compute an estimated"
@@ -226,13 +222,8 @@ class Advice:
             )
         return chat
 
-    def _count(self, counts: Counter[str], name: str, more: int = 1) -> int:
-        with self._guard.lock:
-            counts[name] += more
-            return counts[name]
-
     def _would_help(self, option: str, name: str = "") -> None:
-        if self._count(self.options, option) == 1:
+        if self.options.add(option) == 1:
             value = {LAYOUT: "chunks_first", REFERENCES: True}.get(option, _fit_to_log(name) or ...)
             spelled = self.spell({option.split()[0].removeprefix("--"): value})
             logger.warning("weaver could save more: %s. Use %s.", _OPTIONS[option], spelled)
@@ -242,8 +233,7 @@ class Advice:
         assert result.call is not None
         text = "".join(words_of(result.before))
         form, remedy = _UNREAD[is_json(text)]
-        if len(text) >= _SEVERAL_PASSAGES and form not in self._unread:
-            self._unread.add(form)
+        if len(text) >= _SEVERAL_PASSAGES and self._unread.add(form) == 1:
             tool = _fit_to_log(result.call.tool) or "that was named"
             told = "weaver cannot read the result of the tool %s: it is %s. %s."
             logger.warning(told, tool, form, self._worded(remedy))

@@ -26,6 +26,7 @@ from weaver.formats.wire import WireFormat
 from weaver.rewrite import body as bodies
 from weaver.rewrite import field
 from weaver.rewrite.checks import Check, acts, check_of
+from weaver.rewrite.limits import tells_of_binding
 from weaver.rewrite.replies import Reply, WrittenAnswer, json_object
 from weaver.rewrite.rewriter import Outgoing, Rewriter
 from weaver.rewrite.tenants import Caller
@@ -46,7 +47,6 @@ _ABOUT_THE_BODY = 400, 413, 422, 500
 """llama.cpp and Ollama answer 500 where a chat template refuses a conversation."""
 _NOT_ABOUT_IT = "overloaded", "rate_limit", "authentication", "permission", "quota", "timeout"
 """Words in the type of an error that starts a stream, which has no status of its own."""
-_BOUND = b"prefix_mismatch_behavior", b"bound to a different conversation"
 _LONGEST_HEAD = 1 << 20
 
 
@@ -187,13 +187,14 @@ class Exchange:
     def falls_back(self, status: int, head: bytes) -> bool:
         """Tell whether there is another try, and get that ready. Else the response is final."""
         is_refusal = self._is_refusal(status, head)
-        is_bound = any(words in head for words in _BOUND) and self._may_be_bound
+        request = self._request
+        is_bound = tells_of_binding(head) and self._may_be_bound
         if is_refusal and self.outgoing and self._is_rewritten:
             self._refused = self.outgoing, head
-            self._rewriter.setbacks.fell_back()
+            self._rewriter.setbacks.counts.add("fallbacks")
             self._own()
             return True
-        if is_refusal and is_bound and not self._is_unbound and self._remedy(self._request.body):
+        if is_refusal and is_bound and not self._is_unbound and request.wire.unbound(request.body):
             self._is_unbound = True
             self._refused = self._refused or (self.outgoing and (self.outgoing, head))
             self._own()
@@ -307,12 +308,9 @@ class Exchange:
             self._send(self._request.body)
 
     def _send(self, body: Json) -> None:
-        remedy = self._remedy(body) if self._is_unbound else None
+        remedy = self._request.wire.unbound(body) if self._is_unbound else None
         body, self._added_headers = remedy or (body, {})
         self.body = bodies.dumps(field.without(body), len(self._raw))
-
-    def _remedy(self, body: Json) -> tuple[Json, dict[str, str]] | None:
-        return self._request.wire.unbound(body)
 
     def _accepted(self, head: bytes) -> None:
         request, rewriter, outgoing = self._request, self._rewriter, self.outgoing
@@ -329,7 +327,7 @@ class Exchange:
         else:
             rewriter.passed(request)
         if self._refused and self._has_succeeded(head):
-            self._learn_from(*self._refused)
+            rewriter.take_back(request, *self._refused)
 
     def _has_succeeded(self, head: bytes) -> bool:
         """A stream has status 200 even if it is empty, or starts with an error."""
@@ -337,20 +335,6 @@ class Exchange:
             return True
         event = self._first_event(head, ended=True)
         return event is not None and _error_in(event) is None
-
-    def _learn_from(self, refused: Outgoing, words: bytes) -> None:
-        """The client's own request has succeeded, so the change was the cause."""
-        self._rewriter.take_back(refused)
-        if any(each in words for each in _BOUND):  # that is this conversation's alone
-            return
-        if self._rewriter.shortens_after(self._request, refused):
-            return
-        subject, pause = self._request.subject, self._rewriter.setbacks.pause
-        cause = "the upstream refused a rewritten request, and took the client's own"
-        if refused.hides_usage:
-            pause("asking for usage", subject, cause)
-        if refused.is_changed and not (refused.hides_usage and b"stream_options" in words):
-            pause("rewriting", subject, cause)
 
     def _is_refusal(self, status: int, head: bytes) -> bool:
         """Tell whether the upstream has refused the request for its body."""

@@ -136,8 +136,7 @@ class Labels:
         ranks = kept.union(theirs.values())
         again = {each.identity: each.label for each in documents if not each.added}
         titles = {
-            each.own_label: again.get(each.identity) or _title(each, ranks)
-            for each in documents
+            each.own_label: again.get(each.identity) or _title(each, ranks) for each in documents
         }
         return cls(titles | theirs, kept)
 

@@ -8,11 +8,10 @@ from weaver.formats.terms import HOSTS, shown, terms_of
 from weaver.formats.transcript import Json, Transcript, words_of
 from weaver.formats.turns import markers_in
 from weaver.formats.wire import WireFormat, reply_limits
-from weaver.rewrite.memory import Recent
+from weaver.rewrite.memory import Recent, Tally
 from weaver.rewrite.text import joined, tokens
 from weaver.runtime import Runtime
 from weaver.support.faults import logger
-from weaver.support.threads import ForkSafeLock
 
 ASSUMED = 32_768
 """For a prompt, on a server that tells no window. One with less refuses it, and is remembered."""
@@ -101,8 +100,7 @@ class HostedTerms:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._seen = set[str]()
-        self._guard = ForkSafeLock()
+        self._seen = Tally()
         self._provider = runtime.given.terms.kind if runtime.given.terms else None
         self.sent_to(runtime.given.url or "")
 
@@ -114,10 +112,8 @@ class HostedTerms:
         if self._provider is None or not isinstance(model, str) or not model.strip():
             return
         model = model[:200]
-        with self._guard.lock:
-            if model in self._seen or len(self._seen) == _MODELS:
-                return
-            self._seen.add(model)
+        if len(self._seen) >= _MODELS or self._seen.add(model) > 1:
+            return
         if remark := self._follow(model):
             logger.warning("%s.", remark)
 
@@ -135,6 +131,10 @@ class HostedTerms:
         if runtime.settings.rules != wanted.rules:
             return _SECOND.format(model=shown(model), engine=shown(runtime.settings.engine))
         return wanted.doubt
+
+
+def tells_of_binding(refusal: bytes) -> bool:
+    return b"prefix_mismatch_behavior" in refusal or b"bound to a different conversation" in refusal
 
 
 def _has_markers(body: Json) -> bool:

@@ -1,6 +1,7 @@
 """What was chosen for earlier requests. It holds hashes and numbers, and no text."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -62,6 +63,20 @@ class Recent(Generic[V]):
     def put(self, key: Hashable, value: V) -> None:
         with self._guard.lock:
             self._values[key] = value
+
+
+class Tally(Counter[str]):
+    """Counts that any thread may add to."""
+
+    def __init__(self, *names: str) -> None:
+        super().__init__(dict.fromkeys(names, 0))
+        self._guard = ForkSafeLock()
+
+    def add(self, name: str, count: int = 1) -> int:
+        """Return the new total."""
+        with self._guard.lock:
+            self[name] += count
+            return self[name]
 
 
 def digest(*values: Any, text: str = "") -> bytes:

@@ -29,13 +29,13 @@ from weaver.formats.transcript import (
     words_of,
 )
 from weaver.formats.wire import WireFormat, as_json
-from weaver.planner.plan import Decision
+from weaver.planner.plan import decision_of
 from weaver.rewrite.checks import acts
 from weaver.rewrite.cutting import of_arguments
 from weaver.rewrite.finders.fields import unscored
 from weaver.rewrite.finders.finder import has_words
 from weaver.rewrite.memory import digest, number
-from weaver.rewrite.planning import planned_turn
+from weaver.rewrite.planning import Planned
 from weaver.rewrite.rendering import MAX_CHARACTERS
 from weaver.rewrite.tenants import Caller
 from weaver.rewrite.text import characters, joined, tokens
@@ -79,11 +79,6 @@ class Outliner:
             "proxy": bool(own.upstream),
         }
 
-    def claim(self, decision: Decision, prompt: Transcript, units: list[list[int]]) -> None:
-        """Keep the trace file from writing a line of its own, which would have no turns."""
-        decision.memo.setdefault(WRITTEN, None)
-        decision.memo["texts"] = _planned_texts(prompt, units)
-
     def write(
         self,
         came: Transcript,
@@ -93,7 +88,7 @@ class Outliner:
         body: Json,
         reason: str,
         settings: Settings,
-        decision: Decision | None,
+        planned: Planned | None,
     ) -> None:
         """`reason` says why it passed through or kept its labels, if it did."""
         asked = [_words(turn) for turn in came.turns if turn.role == "user"]
@@ -116,11 +111,15 @@ class Outliner:
             "left": reason,
         }
         row |= {name: value for name, value in facts.items() if value} | self._whole(wire, body)
-        if decision is None:
+        decision = decision_of(planned.plan) if planned else None
+        if planned is None or decision is None:
             self._file.write(None, row)
             return
         decision.memo[WRITTEN] = row["id"]
-        self._file.write(replace(decision.retrieved, names=decision.memo["texts"]), row)
+        # In a trace a document is its text, whatever label or score stands around that.
+        documents = planned.run.documents
+        texts = ["\n".join(documents[rank].text for rank in unit) for unit in planned.units]
+        self._file.write(replace(decision.retrieved, names=texts), row)
 
     def _whole(self, wire: WireFormat, body: Json) -> Json:
         """Return the fields by which `weaver quality` can send a request again, if it may."""
@@ -193,15 +192,6 @@ class Outliner:
 
     def _hashed(self, text: str, identity: str | None = None) -> _Hash:
         return self._file.digest(identity or text), characters(text), tokens(text)
-
-
-def _planned_texts(prompt: Transcript, units: list[list[int]]) -> list[str]:
-    """Return the text of each of the planner's chunks. In a trace a document is its text, whatever
-    label or score stands around that.
-    """
-    run = prompt.turns[planned_turn(prompt)].run
-    assert run is not None
-    return ["\n".join(run.documents[rank].text for rank in unit) for unit in units]
 
 
 def _words(turn: Turn) -> str:

@@ -64,6 +64,9 @@ class Segments(NamedTuple):
 class Planned(NamedTuple):
     plan: Plan[Any]
     segments: Segments
+    index: int
+    """That of the turn which has the run."""
+    run: Run
     units: list[list[int]]
     """The ranks of the documents in each of the planner's chunks."""
     guessed: bool
@@ -117,13 +120,13 @@ class Planning:
         index = planned_turn(prompt)
         run = prompt.turns[index].run
         assert run is not None
-        segments = self._segments(prompt, index, opening)
+        units = self._units(run)
+        segments = self._segments(prompt, index, units, opening)
         guessed: list[str] = []
         head, history, lengths = segments.lengths(partial(self._length, guessed))
         chunks = [Chunk(text, None, n) for text, n in zip(segments.chunks, lengths, strict=True)]
         tail = segments.tail + self._items.planner.state.settings.answer_tokens
         frame = Frame(scope, tuple(each.key for each in segments.head), head, tail, history)
-        units = self._units(run)
         places = {unit[0]: place for place, unit in enumerate(units)}
         order = run.choice.order and [places[rank] for rank in run.choice.order if rank in places]
         if run.choice.cuts is None:
@@ -155,15 +158,12 @@ class Planning:
             trim=trim,
             phase=phase,
         )
-        return Planned(plan, segments, units, bool(guessed))
+        return Planned(plan, segments, index, run, units, bool(guessed))
 
     def apply(self, prompt: Transcript, planned: Planned) -> Transcript:
         """Give the planned run its order and its cuts. A spare that is not sent has no spans."""
-        index = planned_turn(prompt)
-        run = prompt.turns[index].run
-        assert run is not None
         plan = planned.plan
-        run, added = bridging.with_added(run, plan.added)
+        run, added = bridging.with_added(planned.run, plan.added)
         units = planned.units + added
         decision = decision_of(plan)
         cuts: Cuts = decision.cuts if decision else {}
@@ -177,7 +177,7 @@ class Planning:
             run = run.choose(order=tuple(rank for place in places for rank in units[place]))
         if run.choice.cuts is None:
             run = run.choose(cuts={r: spans for place, spans in cuts.items() for r in units[place]})
-        return prompt.with_runs({index: run})
+        return prompt.with_runs({planned.index: run})
 
     def record(self, planned: Planned, prompt: FullPrompt | None) -> None:
         decision = decision_of(planned.plan)
@@ -251,12 +251,14 @@ class Planning:
                 (head if is_head else history).append(whole._replace(is_said=not is_head))
         return Segments(head, history, [], 0)
 
-    def _segments(self, prompt: Transcript, index: int, opening: int) -> Segments:
+    def _segments(
+        self, prompt: Transcript, index: int, units: list[list[int]], opening: int
+    ) -> Segments:
         head, history, _, _ = self._leading(prompt.turns[:index], prompt, opening)
         turn = prompt.turns[index]
         assert turn.run is not None
         (history or head).append(_start(turn, turn.run, opening))
-        chunks = [_chunk(turn.run, unit, whole=True) for unit in self._units(turn.run)]
+        chunks = [_chunk(turn.run, unit, whole=True) for unit in units]
         later = (_end(turn, turn.run), *map(turn_parts, prompt.turns[index + 1 :]))
         return Segments(head, history, chunks, sum(tokens(joined(parts)) for parts in later))
 

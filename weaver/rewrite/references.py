@@ -1,15 +1,20 @@
 """The step that shortens repeats: a pointer stands for a document that is whole further up."""
 
+from collections import Counter
 from collections.abc import Container, Iterable
 from itertools import pairwise
 
 from weaver.excerpts import render
-from weaver.formats.transcript import Coding, Document, Hashed, Layout, Run, Transcript, Turn
+from weaver.formats.transcript import Coding, Hashed, Layout, Run, Transcript, Turn
 from weaver.rewrite.text import characters, joined, shown, tokens
 
 _QUOTED = 60
-_BRIEF = 24
-"""Characters by which a pointer names a document: in prose, and briefly."""
+_FORMS = (
+    ('(Given in full earlier in this conversation. It begins: "{}")', _QUOTED),
+    ("(Above: {}…)", 24),
+    ("(Above: {}…{})", 24),
+)
+"""Each has the number of characters by which it names a document."""
 _DOCUMENT = 300
 """Characters. A shorter stretch may be a heading or a notice, which many documents share."""
 
@@ -18,19 +23,21 @@ class Pointers:
     """Names documents by their first words, since a number could be taken for a label."""
 
     def __init__(self) -> None:
-        self._named: dict[str, str | None] = {}  # None where a pointer fits several
+        self._forms: dict[str, list[str]] = {}  # by text: the one in prose, and then the brief ones
+        self._fitting = Counter[str]()  # how many texts each pointer fits
 
     def add(self, texts: Iterable[str]) -> None:
         """Take documents that a pointer must not be mistaken for."""
         for text in texts:
-            for pointer in (_in_prose(text), *_briefly(text)):
-                if self._named.setdefault(pointer, text) != text:
-                    self._named[pointer] = None
+            if text not in self._forms:
+                self._forms[text] = [_quoting(form, text, length) for form, length in _FORMS]
+                self._fitting.update(self._forms[text])
 
     def to(self, text: str, brief: bool) -> str | None:
         """Return one that fits only this document, and is a good deal shorter."""
-        for pointer in _briefly(text) if brief else [_in_prose(text)]:
-            if self._named.get(pointer) == text:
+        in_prose, *briefly = self._forms[text]
+        for pointer in briefly if brief else [in_prose]:
+            if self._fitting[pointer] == 1:
                 return pointer if characters(text) > 2 * characters(pointer) else None
         return None
 
@@ -47,6 +54,8 @@ def shorten(prompt: Transcript) -> Transcript:
     runs = dict(prompt.runs())
     points = any(run.choice.shortened or has_moved(prompt.turns[n]) for n, run in runs.items())
     points &= len(runs) > 1
+    if not (points or any(run.choice.cuts for run in runs.values())):
+        return prompt
     pointers = Pointers()
     whole = set[tuple[str, str]]()
     neighbours = set[tuple[str, str]]()
@@ -69,7 +78,7 @@ def shorten(prompt: Transcript) -> Transcript:
                 short = pointers.to(document.text, brief)
             if short is None and rank in cuts:
                 short = render(document.text, () if turn.added else cuts[rank])
-            documents.append(_with_short(document, short))
+            documents.append(document._replace(short=short))
         if points and not turn.listed:  # which a chat template may leave out
             whole.update(each.identity for each in documents if each.short is None)
         changed[index] = run._replace(documents=tuple(documents))
@@ -122,18 +131,6 @@ def has_repeats(runs: Iterable[Run]) -> bool:
             return True
         seen.update(long)
     return False
-
-
-def _with_short(document: Document, short: str | None) -> Document:
-    return document if short == document.short else document._replace(short=short)
-
-
-def _in_prose(text: str) -> str:
-    return _quoting('(Given in full earlier in this conversation. It begins: "{}")', text, _QUOTED)
-
-
-def _briefly(text: str) -> tuple[str, str]:
-    return _quoting("(Above: {}…)", text, _BRIEF), _quoting("(Above: {}…{})", text, _BRIEF)
 
 
 def _quoting(form: str, text: str, length: int) -> str:

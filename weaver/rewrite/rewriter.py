@@ -19,7 +19,7 @@ from weaver.rewrite.finders import Finders
 from weaver.rewrite.labels import Labels, edited
 from weaver.rewrite.learning import Learner, Lesson
 from weaver.rewrite.learning.telling import Teller
-from weaver.rewrite.limits import HostedTerms, Limits
+from weaver.rewrite.limits import HostedTerms, Limits, tells_of_binding
 from weaver.rewrite.memory import Memory, digest
 from weaver.rewrite.outline import Outliner
 from weaver.rewrite.recall import Allowed
@@ -36,6 +36,7 @@ from weaver.settings import ProxySettings
 from weaver.support.threads import LIGHT
 from weaver.telemetry.baseline import Whole
 from weaver.telemetry.reports import SEEN
+from weaver.telemetry.trace import WRITTEN
 
 
 class Incoming(NamedTuple):
@@ -221,7 +222,7 @@ class Rewriter:
         elif decision and sent.keeps:
             decision.memo["length"] = self._simulated(request, sent.rewritten.prompt).length
         if decision and self._outliner:
-            self._outliner.claim(decision, sent.rewritten.prompt, sent.rewritten.planned.units)
+            decision.memo.setdefault(WRITTEN, None)  # else it gets a line that has no turns
         tokens = None
         messages = request.wire.chat_messages(sent.body)
         if messages is not None:
@@ -250,7 +251,8 @@ class Rewriter:
             self._learner.learn(came, request.lessons)
         if self._outliner:
             theirs = request.caller, request.scope, request.wire, request.body
-            self._outliner.write(came, *theirs, reason, self._runtime.settings, decision)
+            planned = sent.rewritten.planned if sent else None
+            self._outliner.write(came, *theirs, reason, self._runtime.settings, planned)
 
     def observe(self, sent: Outgoing, usage: Counts, first_token: float | None) -> None:
         plan = sent.rewritten.planned.plan
@@ -278,22 +280,26 @@ class Rewriter:
     def cancel(self, sent: Outgoing) -> None:
         self._runtime.items.cancel(sent.rewritten.planned.plan)
 
-    def take_back(self, sent: Outgoing) -> None:
-        """The upstream has taken the client's own request in its place."""
-        self._steps.take_back(sent.rewritten)
-        turns = sent.rewritten.prompt.turns
-        if any(turn.loose for turn in turns) and any(turn.added for turn in turns):
-            self._limits.found_binding(sent.rewritten.came)
-
-    def shortens_after(self, request: Incoming, refused: Outgoing) -> bool:
-        """Tell whether it had documents of weaver's adding. If so, its length is taken for the
-        cause, and later prompts stay well under that.
+    def take_back(self, request: Incoming, refused: Outgoing, words: bytes) -> None:
+        """The upstream has refused it in those words, and then taken the client's own request. So
+        the change was the cause. If that added documents, their length is taken for it.
         """
         rewritten = refused.rewritten
-        if rewritten.adds_documents:
+        self._steps.take_back(rewritten)
+        turns = rewritten.prompt.turns
+        if any(turn.loose for turn in turns) and any(turn.added for turn in turns):
+            self._limits.found_binding(rewritten.came)
+        if tells_of_binding(words):  # that is this conversation's alone
+            return
+        if any(each.added for _, run in rewritten.prompt.runs() for each in run.documents):
             sent = self._simulated(request, rewritten.prompt)
             self._limits.refused(rewritten.came, sent.request.prompt_tokens)
-        return rewritten.adds_documents
+            return
+        cause = "the upstream refused a rewritten request, and took the client's own"
+        if refused.hides_usage:
+            self.setbacks.pause("asking for usage", request.subject, cause)
+        if refused.is_changed and not (refused.hides_usage and b"stream_options" in words):
+            self.setbacks.pause("rewriting", request.subject, cause)
 
     def forget(self) -> None:
         self._catch_up()

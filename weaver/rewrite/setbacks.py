@@ -6,9 +6,8 @@ from typing import Literal
 
 from weaver.planner.listener import Listener
 from weaver.planner.stats import Stats
-from weaver.rewrite.memory import Recent
+from weaver.rewrite.memory import Recent, Tally
 from weaver.support.faults import logger
-from weaver.support.threads import ForkSafeLock
 
 Change = Literal["rewriting", "relabelling", "asking for usage"]
 
@@ -25,8 +24,7 @@ class Setbacks(Listener):
     def __init__(self) -> None:
         self._until = Recent[float]()
         self._miscited = Recent[tuple[bool, ...]]()
-        self._counts = Stats()
-        self._guard = ForkSafeLock()
+        self.counts = Tally()
 
     def is_paused(self, change: Change, subject: Hashable) -> bool:
         return time.monotonic() < (self._until.get((change, subject)) or 0)
@@ -37,13 +35,8 @@ class Setbacks(Listener):
             logger.warning(told, change, PAUSES[change] // 60, cause)
         self._until.put((change, subject), time.monotonic() + PAUSES[change])
 
-    def fell_back(self) -> None:
-        with self._guard.lock:
-            self._counts.fallbacks += 1
-
     def cited(self, subject: Hashable, wrongly: bool) -> None:
-        with self._guard.lock:
-            self._counts.miscited += wrongly
+        self.counts.add("miscited", wrongly)
         latest = (*(self._miscited.get(subject) or ()), wrongly)[-WINDOW:]
         if sum(latest) >= TOO_MANY:
             cause = f"{TOO_MANY} of its last {len(latest)} replies that cite had a wrong label"
@@ -52,5 +45,5 @@ class Setbacks(Listener):
         self._miscited.put(subject, latest)
 
     def add_to(self, stats: Stats) -> None:
-        stats.fallbacks += self._counts.fallbacks
-        stats.miscited += self._counts.miscited
+        stats.fallbacks += self.counts["fallbacks"]
+        stats.miscited += self.counts["miscited"]

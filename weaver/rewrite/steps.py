@@ -39,10 +39,6 @@ class Rewritten(NamedTuple):
     choices: dict[bytes, Numbers]
     thread: Thread | None
 
-    @property
-    def adds_documents(self) -> bool:
-        return any(each.added for _, run in self.prompt.runs() for each in run.documents)
-
 
 class Steps:
     """What the steps learn from traffic. `rewrite` only reads that, and `record` adds to it."""

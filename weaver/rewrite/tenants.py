@@ -8,10 +8,9 @@ from weaver.errors import RefusedError
 from weaver.formats.transcript import Json
 from weaver.formats.wire import WireFormat
 from weaver.rewrite.body import Parsed
-from weaver.rewrite.memory import digest
+from weaver.rewrite.memory import Tally, digest
 from weaver.settings import ProxySettings
 from weaver.support.faults import logger
-from weaver.support.threads import ForkSafeLock
 
 NO_CACHE = "/tokenize", "/detokenize", "/messages/count_tokens"
 """Routes that take a prompt, but neither read nor write the cache."""
@@ -54,8 +53,7 @@ class Tenants:
         self.header = next(iter(settings.tenant_header), "X-Tenant-ID")
         self._takes_salt = takes_salt
         self._salt_of = salt_of
-        self._told = set[str]()
-        self._guard = ForkSafeLock()
+        self._unsalted = Tally()  # by cause
 
     def salt(self, wire: WireFormat, raw: bytes, parsed: Parsed, caller: Caller) -> Json:
         """Return the field to add to a request, whatever else happens to it. In strict mode, raise
@@ -98,10 +96,8 @@ class Tenants:
             raise refusal(f"the request needs the header {self.header}, or a cache_salt")
 
     def _warn(self, cause: str) -> None:
-        with self._guard.lock:
-            if cause in self._told:
-                return
-            self._told.add(cause)
+        if self._unsalted.add(cause) > 1:
+            return
         logger.warning(
             "weaver sent a tenant's request with no cache_salt, so tenants may share the engine's"
             " cache: %s. Unless `layout` is set, it moves no such request's documents ahead of the"

@@ -119,10 +119,12 @@ class Learner:
         for reading in readings(page, listed):
             shape = int(reading.kind), reading.form, reading.frame
             layout = digest("layout", subject.group, application, *shape)
-            if self._layouts.proof(layout):
-                return self._follow(
-                    came, subject, page, ReadingTrial.of(came, subject, layout, reading)
-                )
+            if proof := self._layouts.proof(layout):
+                trial = ReadingTrial.of(came, subject, layout, reading)
+                with self._guard.lock:
+                    selection = self._layouts.select(trial, proof, self._conversations.of(came))
+                turn = selection.read(subject, trial.whole) if selection else subject.turn
+                return turn, Lesson(subject, page, [trial], selection)
             unproven.append((layout, reading))
         trials = []
         for layout, reading in unproven:
@@ -130,21 +132,12 @@ class Learner:
                 trials.append(ReadingTrial.of(came, subject, layout, reading))
         return subject.turn, Lesson(subject, page, trials)
 
-    def _follow(
-        self, came: Transcript, subject: Subject, page: Page | None, trial: ReadingTrial
-    ) -> tuple[Turn, Lesson]:
-        with self._guard.lock:
-            conversation = self._conversations.of(came)
-            selection = self._layouts.select(trial, conversation)
-        turn = selection.read(subject, trial.whole) if selection else subject.turn
-        return turn, Lesson(subject, page, [trial], selection)
-
     def _weigh(
         self, came: Transcript, lesson: Lesson, trial: ReadingTrial, conversation: int
     ) -> None:
         turn = lesson.subject.turn
         told = self._layouts.proof(trial.layout)
-        evidence = self._layouts.see(trial, conversation, turn.instructs)
+        evidence = self._layouts.see(trial, told, conversation, turn.instructs)
         proof = evidence.proof(told, needs_joiner=trial.stretch is not None)
         if proof is None:
             if trial is lesson.trials[0]:

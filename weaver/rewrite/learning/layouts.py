@@ -101,7 +101,9 @@ class Layouts:
         """A note that has not changed is not published, so it begins with a stamp."""
         self._memory.keep(layout, (stamp, *proof.packed()))
 
-    def see(self, trial: ReadingTrial, conversation: int, instructs: bool) -> Evidence:
+    def see(
+        self, trial: ReadingTrial, proof: Proof | None, conversation: int, instructs: bool
+    ) -> Evidence:
         """Return its layout's evidence, with what it adds."""
         evidence = self._evidence.setdefault(trial.layout, Evidence())
         evidence.requests += 1
@@ -110,7 +112,6 @@ class Layouts:
             return evidence
         asker = Asker(conversation, trial.question)
         self._ends.see(trial.layout, list(filter(None, trial.reading.ends)), asker)
-        proof = self.proof(trial.layout)
         needs_only_joins = trial.stretch and proof and proof.opens and proof.closes
         if not needs_only_joins:
             items = list(dict.fromkeys(trial.items))
@@ -122,10 +123,8 @@ class Layouts:
             self._joins.see(trial.stretch, conversation)
         return evidence
 
-    def select(self, trial: ReadingTrial, conversation: int) -> Selection | None:
-        """Take a trial whose layout is proven."""
-        proof = self.proof(trial.layout)
-        if proof is None or (trial.stretch and trial.stage is Stage.UNUSABLE):
+    def select(self, trial: ReadingTrial, proof: Proof, conversation: int) -> Selection | None:
+        if trial.stretch and trial.stage is Stage.UNUSABLE:
             return None
         newcomers = self._newcomers(trial)
         if trial.stretch:
