@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cachetools import TLRUCache
 
+from weaver.core.changes import EVERYTHING
 from weaver.planner.items import ItemPlanner
 from weaver.rewrite.appending import Conversation
 from weaver.rewrite.memory import Memory, number
@@ -92,6 +93,10 @@ class Kept:
 
     def is_marked(self, name: bytes) -> bool:
         return self._memory.get(name) == _SEVERAL
+
+    def forget(self) -> None:
+        self._items.planner.forget(EVERYTHING)
+        self.sweep()
 
     def sweep(self) -> None:
         schedule = self._items.schedule

@@ -64,8 +64,8 @@ class Segments(NamedTuple):
 class Planned(NamedTuple):
     plan: Plan[Any]
     segments: Segments
-    index: int
-    """That of the turn which has the run."""
+    turn: int
+    """The index of the one that has the run."""
     run: Run
     units: list[list[int]]
     """The ranks of the documents in each of the planner's chunks."""
@@ -177,7 +177,7 @@ class Planning:
             run = run.choose(order=tuple(rank for place in places for rank in units[place]))
         if run.choice.cuts is None:
             run = run.choose(cuts={r: spans for place, spans in cuts.items() for r in units[place]})
-        return prompt.with_runs({planned.index: run})
+        return prompt.with_runs({planned.turn: run})
 
     def record(self, planned: Planned, prompt: FullPrompt | None) -> None:
         decision = decision_of(planned.plan)

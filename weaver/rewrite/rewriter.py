@@ -182,28 +182,12 @@ class Rewriter:
         self.terms.see(body.get("model"))
         stopped = self.verifier.stopped()
         phase = self._phase(request, stopped)
-        is_off = self._runtime.items.is_off(phase)
-        has_bridges = bool(self._runtime.settings.bridge)
-        may_point = not wire.drops_history(body)
-        # A question or a score is hard to guess, and so hides what follows it in a shared cache.
-        hides = request.shares_cache and "layout" not in self._settings.model_fields_set
-        moves = self._settings.moves and may_point and not hides
-        allowed = Allowed(
-            off=is_off,
-            references=may_point and self._settings.shortens,
-            chunks_first=moves and self._limits.may_move(wire, body),
-            scores_stay=hides,
-            labels_stay=labels_stay or self._why_labels_stay(request),
-            reader=self._reader(request) if may_point else None,
-            bridges=has_bridges and not self._limits.binds(wire, body, came),
-            has_tools=bool(body.get("tools") or body.get("functions")),
+        allowed = self._allowed(request, came, stopped)._replace(
+            off=self._runtime.items.is_off(phase),
+            labels_stay=labels_stay or self._why_labels_stay(request, stopped),
         )
-        allowed = _without(stopped, allowed)
         if "excerpts" in stopped:
             came = came.with_runs({index: run.choose(cuts={}) for index, run in came.runs()})
-        if allowed.bridges or allowed.reader is not None:
-            room = self._limits.room(wire, body, came)
-            allowed = allowed._replace(room=room, relocates=self._may_relocate(request, came))
         opening = wire.opening_tokens
         rewritten = self._steps.rewrite(came, allowed, request.scope, opening, avoid, phase)
         new, indexes = rendering.render(wire, body, rewritten.prompt)
@@ -303,7 +287,7 @@ class Rewriter:
 
     def forget(self) -> None:
         self._catch_up()
-        self._steps.forget()
+        self._steps.kept.forget()
 
     def passed(self, request: Incoming) -> None:
         """The upstream has taken a request that has no plan, which the baseline still follows."""
@@ -364,12 +348,34 @@ class Rewriter:
         is_paused = "order" in stopped or self.setbacks.is_paused("rewriting", request.subject)
         return Phase("paused") if is_paused and not phase.aside else phase
 
-    def _why_labels_stay(self, request: Incoming) -> str:
+    def _allowed(self, request: Incoming, came: Transcript, stopped: Collection[str]) -> Allowed:
+        """Answers have suffered under the steps that are `stopped`."""
+        wire, body, settings = request.wire, request.body, self._settings
+        if wire.drops_history(body):  # to which a pointer may lead
+            stopped = *stopped, "references", "chunks_first", "append_only"
+        # A question or a score is hard to guess, and so hides what follows it in a shared cache.
+        hides = request.shares_cache and "layout" not in settings.model_fields_set
+        moves = settings.moves and "chunks_first" not in stopped and not hides
+        bridges = bool(self._runtime.settings.bridge) and "bridges" not in stopped
+        allowed = Allowed(
+            references=settings.shortens and "references" not in stopped,
+            chunks_first=moves and self._limits.may_move(wire, body),
+            scores_stay=hides,
+            reader=None if "append_only" in stopped else self._reader(request),
+            bridges=bridges and not self._limits.binds(wire, body, came),
+            has_tools=bool(body.get("tools") or body.get("functions")),
+        )
+        if not allowed.bridges and allowed.reader is None:
+            return allowed
+        room = self._limits.room(wire, body, came)
+        return allowed._replace(room=room, relocates=self._may_relocate(request, came))
+
+    def _why_labels_stay(self, request: Incoming, stopped: Collection[str]) -> str:
         if not self._settings.relabels:
             return "setting"
         if self.setbacks.is_paused("relabelling", request.subject):
             return "miscited"
-        return request.wire.why_labels_stay(request.body)
+        return request.wire.why_labels_stay(request.body) or ("harm" if "labels" in stopped else "")
 
     def _reader(self, request: Incoming) -> Hashable:
         """Return None unless `append_only` may act. With public documents, no name is a name."""
@@ -393,7 +399,7 @@ class Rewriter:
         if request.reason == "held":
             self._memory.keep(digest("chained", came.context), ())
         elif reader and not self._settings.public_documents:
-            self._steps.not_kept(came, reader)
+            self._steps.chats.not_kept(came, reader)
 
     def _wants_usage(self, request: Incoming, is_changed: bool) -> bool:
         """A request that no step has changed keeps its bytes, unless the operator is measuring."""
@@ -427,19 +433,6 @@ class Rewriter:
         came = came._replace(turns=(*came.turns, Turn("assistant", (theirs,))))
         whole = Whole(*(self._simulated(request, each).request for each in (came, held)))
         self._runtime.state.change(baseline.answered, sent.decision.replica, whole)
-
-
-def _without(stopped: Collection[str], allowed: Allowed) -> Allowed:
-    """Leave out the steps under which answers have suffered."""
-    if not stopped:
-        return allowed
-    return allowed._replace(
-        bridges=allowed.bridges and "bridges" not in stopped,
-        reader=None if "append_only" in stopped else allowed.reader,
-        references=allowed.references and "references" not in stopped,
-        chunks_first=allowed.chunks_first and "chunks_first" not in stopped,
-        labels_stay=allowed.labels_stay or ("harm" if "labels" in stopped else ""),
-    )
 
 
 def _what_it_does(settings: ProxySettings) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from weaver.core.changes import EVERYTHING
 from weaver.formats.transcript import Coding, Layout, Run, Transcript, Turn
 from weaver.formats.usage import Counts
 from weaver.planner.aside import WEAVING, Phase
@@ -56,8 +55,8 @@ class Steps:
         self._gains = Gains(items)
         versions = Versions()
         self._planning = Planning(items, versions, fit, counts_exactly)
-        self._kept = Kept(items, memory)
-        self._chats = Chats(items, self._kept, versions, fit)
+        self.kept = Kept(items, memory)
+        self.chats = Chats(items, self.kept, versions, fit)
 
     def rewrite(
         self,
@@ -71,12 +70,12 @@ class Steps:
         """Take a transcript that has documents. `opening` is the wire format's `opening_tokens`."""
         memory = self._memory
         if allowed.bridges:
-            self._kept.watch()
+            self.kept.watch()
         came = self._templates.recognise(named(came))
         question = self._templates.question(came)
         if question.names_one and not allowed.labels_stay:
             allowed = allowed._replace(labels_stay="named")
-        thread = self._chats.find(came, allowed)
+        thread = self.chats.find(came, allowed)
         if thread and thread.chat.question:  # its documents have changed turns
             came = self._templates.recognise(thread.chat.prompt)
         came = recall(came, memory, allowed)
@@ -87,7 +86,7 @@ class Steps:
         if thread:
             held = partial(self._planning.held, opening, scope)
             first = gain().least if gain else 0
-            thread, longer = self._chats.extend(thread, prompt, allowed, first, held)
+            thread, longer = self.chats.extend(thread, prompt, allowed, first, held)
         prompt = layout.with_layout(longer, (), Layout.AS_SENT) if longer else afresh
         prompt = _choose_labels(prompt, allowed.scores_stay)
         prompt = relabel(prompt)
@@ -121,21 +120,13 @@ class Steps:
         decision = decision_of(rewritten.planned.plan)
         if rewritten.thread is None or decision is None:
             return None
-        held = self._chats.keep(rewritten.thread, rewritten.prompt, theirs, own)
+        held = self.chats.keep(rewritten.thread, rewritten.prompt, theirs, own)
         self._planning.record_whole(held, opening, scope, decision.replica)
         return held
 
     def observe(self, rewritten: Rewritten, usage: Counts) -> None:
         if rewritten.thread:
-            self._chats.observe(rewritten.thread, usage)
-
-    def not_kept(self, came: Transcript, reader: Hashable) -> None:
-        self._chats.not_kept(came, reader)
-
-    def forget(self) -> None:
-        """Remove every document that is kept, here and in the workers that share the store."""
-        self._items.planner.forget(EVERYTHING)
-        self._kept.sweep()
+            self.chats.observe(rewritten.thread, usage)
 
     def take_back(self, rewritten: Rewritten) -> None:
         """The client's own request went in its place, and later calls must repeat that."""
@@ -145,7 +136,7 @@ class Steps:
 
     def close(self) -> None:
         self._planning.close()
-        self._kept.close()
+        self.kept.close()
 
     def _choose_layout(
         self, prompt: Transcript, allowed: Allowed
