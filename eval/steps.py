@@ -226,7 +226,19 @@ class Score(NamedTuple):
     cites: bool
 
 
-def scores(engine: Engine, step: str, asked: Sequence[Question]) -> Iterator[tuple[Score, Score]]:
+class Pair(NamedTuple):
+    before: Score
+    after: Score
+    is_reordered: bool
+
+
+def is_reordered(question: Question, prompt: str) -> bool:
+    """Tell whether a prompt, as JSON, has the passages in another order than the retriever's."""
+    places = [prompt.find(json.dumps(each.text)[1:-1]) for each in question.passages]
+    return places != sorted(places)
+
+
+def scores(engine: Engine, step: str, asked: Sequence[Question]) -> Iterator[Pair]:
     """Yield the scores without weaver and with it, for each question whose prompt it changes."""
     application, settings = STEPS[step]
     having = by_passage(asked)
@@ -252,8 +264,9 @@ def scores(engine: Engine, step: str, asked: Sequence[Question]) -> Iterator[tup
             reply = proxy.post(CHAT, json=body).raise_for_status().json()
             if is_measured and engine.prompt != engine.unchanged:
                 woven = score(reply, question, call)
+                reordered = is_reordered(question, engine.prompt)
                 engine.unchanged = ""
-                yield score(engine(CHAT, body), question, call), woven
+                yield Pair(score(engine(CHAT, body), question, call), woven, reordered)
 
 
 def by_passage(asked: Sequence[Question]) -> dict[Passage, Question]:
@@ -262,10 +275,10 @@ def by_passage(asked: Sequence[Question]) -> dict[Passage, Question]:
     return {one: each for each in answerable for one in each.passages if one != each.needed}
 
 
-def line(step: str, pairs: Sequence[tuple[Score, Score]]) -> str:
+def line(step: str, pairs: Sequence[Pair]) -> str:
     cells = [step, str(len(pairs))]
     for name in "f1", "cites":
-        score = paired([(getattr(old, name), getattr(new, name)) for old, new in pairs])
+        score = paired([(getattr(old, name), getattr(new, name)) for old, new, _ in pairs])
         cells += [f"{100 * score.before:.0f}", score.difference()] if score else ["", ""]
     return f"| {' | '.join(cells)} |"
 
@@ -277,7 +290,9 @@ def run(args: argparse.Namespace) -> None:
     print("|---" * 6 + "|")
     for step in args.step or STEPS:
         pairs = list(islice(scores(engine, step, asked), args.questions))
-        print(line(step, pairs), flush=True)
+        print(line(step, pairs))
+        print(line("of those, in order", [each for each in pairs if not each.is_reordered]))
+        print(line("reordered", [each for each in pairs if each.is_reordered]), flush=True)
 
 
 def main(given: Sequence[str] | None = None) -> None:
