@@ -33,7 +33,12 @@ QUESTION_ARMS = (
     "--auto --excerpt auto",
     "--auto --excerpt auto --public-documents --bridge 1",
 )
-CHAT_ARMS = "--auto", "--auto --layout append_only", "--auto --layout append_only --excerpt auto"
+CHAT_ARMS = (
+    "--auto",
+    "--auto --excerpt auto",
+    "--auto --layout append_only",
+    "--auto --layout append_only --excerpt auto",
+)
 
 
 def weaver(upstream: str, options: str, store: Path) -> contextlib.AbstractContextManager[str]:
