@@ -355,9 +355,14 @@ class ProxySettings(Settings, frozen=True):
     request's own model."""
 
     @property
+    def names_layout(self) -> bool:
+        """Whether the operator has chosen one. `auto` alone takes fewer risks."""
+        return "layout" in self.model_fields_set
+
+    @property
     def moves(self) -> bool:
         """Whether documents may go ahead of the question."""
-        return self.layout != "as_sent" if "layout" in self.model_fields_set else self.auto
+        return self.layout != "as_sent" if self.names_layout else self.auto
 
     @property
     def appends(self) -> bool:

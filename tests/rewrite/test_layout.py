@@ -340,3 +340,23 @@ def test_whatever_the_conversation_each_document_is_whole_and_gains_no_authority
         old, new = pairs(route, body), pairs(route, sent)
         assert new[len(new) - len(old) :] == old
         assert [tool for tool, *_ in new[: len(new) - len(old)]] in ([], ["search"])
+
+
+@pytest.mark.parametrize(
+    ("attribute", "settings", "is_moved"),
+    [
+        ('id="{}"', {}, False),
+        ('name="[{}]"', {}, False),
+        ('name="Source {}"', {}, False),
+        ('id="{}"', {"layout": "chunks_first"}, True),
+        ('id="{}-a"', {}, True),
+        ('source="{} report.md"', {}, True),
+    ],
+)
+def test_auto_alone_moves_no_documents_with_lasting_numbers(attribute, settings, is_moved, caplog):
+    send = proxy(auto=True, **settings)
+    numbered = {44: A, 9: B, 130: C}
+    documents = (f"<doc {attribute.format(n)}>{text}</doc>" for n, text in numbered.items())
+    body = chat("\n".join(["Why?", *documents]))
+    assert (send(body) != body) == is_moved
+    assert ("numbers of their own" in caplog.text) != is_moved

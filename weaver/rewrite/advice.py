@@ -11,6 +11,7 @@ from weaver.formats.transcript import Coding, Transcript, Turn, words_of
 from weaver.planner.plan import Decision
 from weaver.rewrite.appending import answer_before, chat_of, endings, last_line, user_turns
 from weaver.rewrite.finders import is_overlooked
+from weaver.rewrite.labels import has_lasting_numbers
 from weaver.rewrite.memory import Recent, Tally
 from weaver.rewrite.references import has_repeats
 from weaver.rewrite.templates import is_preceded
@@ -57,6 +58,10 @@ _NOT_KEPT = {
 """Why `append_only` does not act."""
 _UNCUT = (
     "weaver sends `search_result` blocks whole, and all of them: a citation holds their indexes."
+)
+_NOT_MOVED = (
+    "weaver leaves documents that have numbers of their own behind the question, since a small"
+    " model cites them worse once they move. If your answers cite none, use %s."
 )
 _UNREAD = {
     True: ("JSON with no list of passages", "Have it return a list of objects or strings"),
@@ -174,6 +179,8 @@ class Advice:
         if len(runs) == 1 and not run.shared and is_preceded(came.turns, index, run):
             if not self._settings.moves:
                 self._would_help(LAYOUT)
+            elif not self._settings.names_layout and has_lasting_numbers(came):
+                self._not_moved()
             if turn.call and not turn.retrieves:
                 self._would_help(TOOL, turn.call.tool)
         if not self._settings.shortens and has_repeats(runs.values()):
@@ -227,6 +234,10 @@ class Advice:
             value = {LAYOUT: "chunks_first", REFERENCES: True}.get(option, _fit_to_log(name) or ...)
             spelled = self.spell({option.split()[0].removeprefix("--"): value})
             logger.warning("weaver could save more: %s. Use %s.", _OPTIONS[option], spelled)
+
+    def _not_moved(self) -> None:
+        if self.options.add(LAYOUT) == 1:
+            logger.warning(_NOT_MOVED, self.spell({"layout": "chunks_first"}))
 
     def _cannot_read(self, result: Turn) -> None:
         """Name the form of a named tool's result, once, if that is long enough for documents."""

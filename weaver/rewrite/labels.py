@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, count
+from itertools import accumulate, count, islice
 from typing import NamedTuple
 
 from weaver.formats.transcript import Document, Opaque, Run, Transcript, Turn, words_of
@@ -29,6 +29,7 @@ _UNFINISHED = re.compile(rf"{_START}(?:(\d{{1,5}})|(\d{{6}}) ?(?:{_DASH} ?\d{{0,
 _LONGEST_UNFINISHED = 15
 _NEAR_LABEL = re.compile(r"(?<![\d.,])\d{5,7}(?!\d)")
 _BRACKETED = re.compile(r"(?<![\w\]])\[(\d{1,3})\]")
+_ID = re.compile(r"(?i)(?:\[|\bid\W{1,3}|\b(?:source|document|doc) )\d++(?!\w|[-#/.:]\w)")
 
 
 def new_label(text: str, title: str, taken: Container[str], twins: int = 0) -> str:
@@ -84,6 +85,16 @@ def relabel(prompt: Transcript) -> Transcript:
         key = f"\n{key}" if ends_line else f"\n{key}\n"
         runs[index] = run._replace(documents=tuple(documents), key=key)
     return prompt.with_runs(runs)
+
+
+def has_lasting_numbers(came: Transcript) -> bool:
+    """Tell whether a user's turn has the first documents, each with a number that is no rank, as
+    in `[44]` or `id="44"`. Small models cite those worse once they are moved, even with a key.
+    """
+    for index, run in islice(came.runs(), 1):
+        if came.turns[index].role == "user" and run.documents and not run.labelled:
+            return all(_ID.search(each.heading) for each in run.documents)
+    return False
 
 
 def texts_of(prompt: Transcript) -> list[str]:

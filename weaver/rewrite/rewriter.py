@@ -16,7 +16,7 @@ from weaver.rewrite import body as bodies
 from weaver.rewrite import field, recall, rendering
 from weaver.rewrite.advice import Advice
 from weaver.rewrite.finders import Finders
-from weaver.rewrite.labels import Labels, edited
+from weaver.rewrite.labels import Labels, edited, has_lasting_numbers
 from weaver.rewrite.learning import Learner, Lesson
 from weaver.rewrite.learning.telling import Teller
 from weaver.rewrite.limits import HostedTerms, Limits, tells_of_binding
@@ -354,8 +354,9 @@ class Rewriter:
         if wire.drops_history(body):  # to which a pointer may lead
             stopped = *stopped, "references", "chunks_first", "append_only"
         # A question or a score is hard to guess, and so hides what follows it in a shared cache.
-        hides = request.shares_cache and "layout" not in settings.model_fields_set
-        moves = settings.moves and "chunks_first" not in stopped and not hides
+        hides = request.shares_cache and not settings.names_layout
+        is_cited = not settings.names_layout and has_lasting_numbers(came)
+        moves = settings.moves and "chunks_first" not in stopped and not (hides or is_cited)
         bridges = bool(self._runtime.settings.bridge) and "bridges" not in stopped
         allowed = Allowed(
             references=settings.shortens and "references" not in stopped,
