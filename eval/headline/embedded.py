@@ -37,14 +37,14 @@ CACHE_TOKENS = 400_000
 _WORDS = ["you", "can", "must", "apply", "for", "the", "form", "office", "if", "and", "by", "mail"]
 
 
-def random_engine(shape: dict[str, Any], tokenizer: str, cache_tokens: int) -> EmbeddedEngine:
+def random_engine(shape: dict[str, Any], tokenizer: str) -> EmbeddedEngine:
     config = transformers.AutoConfig.for_model("llama", **shape)
     models: Any = transformers.AutoModelForCausalLM
     with tempfile.TemporaryDirectory() as folder:
         with torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"):
             models.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        return EmbeddedEngine(folder, cache_tokens=cache_tokens)
+        return EmbeddedEngine(folder, cache_tokens=CACHE_TOKENS)
 
 
 def application(engine: EmbeddedEngine) -> web.Application:
@@ -95,7 +95,7 @@ def _event(fields: Json) -> bytes:
 
 
 def serve(args: argparse.Namespace) -> None:
-    engine = random_engine(LLAMA_8B | args.shape, args.tokenizer, CACHE_TOKENS)
+    engine = random_engine(LLAMA_8B | args.shape, args.tokenizer)
     web.run_app(application(engine), host=args.host, port=args.port)
 
 

@@ -43,7 +43,6 @@ _SHOWN = 600
 @options.takes(
     *options.settings("auto", "preset", "tag", "split", "tool", "layout"),
     *options.settings("references", "relabel", "public_documents"),
-    options.option("config", Path, "A TOML file of settings."),
     *options.PLANNING,
     *options.settings("cache_tokens"),
     *options.FIELDS,
@@ -77,6 +76,7 @@ def quality(
     ] = None,
     worst: Annotated[int, typer.Option(min=0, help="The worst cases to list.")] = 5,
     as_json: options.Json = False,
+    config: options.Config = None,
     **shared: Any,
 ) -> None:
     """Send your requests as they came and as weaver would send them, and judge the answers.
@@ -85,7 +85,7 @@ def quality(
     """
     given = locals() | shared
     namesakes = {"trace": None, "engine": None}
-    settings = load(ProxySettings, given["config"], given | namesakes)
+    settings = load(ProxySettings, config, given | namesakes)
     named = Judge.named(settings.judge)
     if parallel > 1 and engine in ("embedded", "vllm"):
         raise WeaverError("--parallel needs a server or a hosted API")

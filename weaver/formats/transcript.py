@@ -249,7 +249,7 @@ class Transcript(NamedTuple):
                 yield index, turn.run
 
     def with_turns(self, changed: Mapping[int, Turn]) -> "Transcript":
-        turns = tuple(map(changed.get, range(len(self.turns)), self.turns))
+        turns = tuple(changed.get(index, turn) for index, turn in enumerate(self.turns))
         return self._replace(turns=turns)
 
     def with_runs(self, changed: Mapping[int, Run]) -> "Transcript":

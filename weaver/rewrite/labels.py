@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, count, islice
+from itertools import accumulate, count
 from typing import NamedTuple
 
 from weaver.formats.transcript import Document, Opaque, Run, Transcript, Turn, words_of
@@ -91,10 +91,10 @@ def has_lasting_numbers(came: Transcript) -> bool:
     """Tell whether a user's turn has the first documents, each with a number that is no rank, as
     in `[44]` or `id="44"`. Small models cite those worse once they are moved, even with a key.
     """
-    for index, run in islice(came.runs(), 1):
-        if came.turns[index].role == "user" and run.documents and not run.labelled:
-            return all(_ID.search(each.heading) for each in run.documents)
-    return False
+    index, run = next(came.runs())
+    if came.turns[index].role != "user" or run.labelled or not run.documents:
+        return False
+    return all(_ID.search(each.heading) for each in run.documents)
 
 
 def texts_of(prompt: Transcript) -> list[str]:

@@ -355,8 +355,9 @@ class Rewriter:
             stopped = *stopped, "references", "chunks_first", "append_only"
         # A question or a score is hard to guess, and so hides what follows it in a shared cache.
         hides = request.shares_cache and not settings.names_layout
-        is_cited = not settings.names_layout and has_lasting_numbers(came)
-        moves = settings.moves and "chunks_first" not in stopped and not (hides or is_cited)
+        moves = settings.moves and "chunks_first" not in stopped and not hides
+        if moves and not settings.names_layout:
+            moves = not has_lasting_numbers(came)
         bridges = bool(self._runtime.settings.bridge) and "bridges" not in stopped
         allowed = Allowed(
             references=settings.shortens and "references" not in stopped,
